@@ -37,6 +37,18 @@ def tact():
 
 
 @pytest.fixture(scope="session")
+def vgg(require):
+    """CapsuleRRT's backbone, from the hub or its cache."""
+    from keepsight.errors import WeightsError
+    from keepsight.models.capsulerrt.backbone import Vgg
+
+    try:
+        Vgg().load_imagenet()
+    except WeightsError:
+        require(False, "VGG-16 from the Hugging Face hub")
+
+
+@pytest.fixture(scope="session")
 def sample_clip():
     """The sample clip's frames and true boxes. The target is out of frame from 104 to 136."""
     from keepsight import sample

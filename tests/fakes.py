@@ -36,6 +36,8 @@ class FakeTracker:
     repeated or out of order shows in all later results.
     """
 
+    searches = ("auto", "full")
+
     def __init__(self, name="tact", max_batch=8, step_s=0.0, weights="0" * 64):
         self.info = ModelInfo(name, weights, "fake", "fp32", "cpu", max_batch, "For tests.")
         self.step_s = step_s

@@ -47,7 +47,9 @@ def bench(
     search: Annotated[
         Search | None,
         typer.Option(
-            help="For every part but `csrt`.", show_default="full", rich_help_panel="Model"
+            help="For every part but `csrt`, where the model has it.",
+            show_default="full",
+            rich_help_panel="Model",
         ),
     ] = None,
 ) -> None:

@@ -28,7 +28,7 @@ def calibrate(
     device: DeviceOption = None,
     lost_below: LostBelowOption = None,
 ) -> None:
-    """Fit auto search's score to your footage, by making its targets vanish and return."""
+    """Fit TACT's auto search score to your footage, by making its targets vanish and return."""
     settings = settings_from(
         model=model, weights=weights, runtime=runtime, device=device, lost_below=lost_below
     )
@@ -38,12 +38,12 @@ def calibrate(
     from keepsight.export.engines import open_engine
     from keepsight.models.catalogue import find_model
     from keepsight.models.weights import read_tensors, write_weights
-    from keepsight.training import score
+    from keepsight.training.tact import score
 
     found = find_model(settings.model[0], settings.weights)
     if (before := found.manifest.calibration) is None:
         raise WeightsError(
-            f"{found.weights} is not from `keepsight train`, and keeps its own score"
+            f"{found.weights} is not a TACT model from `keepsight train`, and keeps its own score"
         )
     sequences = find_sequences(videos)
     observed = score.observe(open_engine(found, settings).engine, sequences)

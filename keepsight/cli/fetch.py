@@ -10,6 +10,8 @@ from typing import Annotated, Literal
 import typer
 
 from keepsight.errors import InvalidInputError, KeepsightError
+from keepsight.models.capsulerrt.architecture import VGG
+from keepsight.models.capsulerrt.architecture import Architecture as CapsuleArchitecture
 from keepsight.models.tact.architecture import ARCHITECTURES
 
 
@@ -21,14 +23,24 @@ def fetch(
     ] = "gpu",
     source: Annotated[Path, typer.Option(help="A checkout of keepsight.")] = Path(),
     training: Annotated[
-        bool, typer.Option("--training", help="Also the backbones that training starts from.")
+        bool,
+        typer.Option("--training", help="Also the backbones that TACT's training starts from."),
     ] = False,
+    model: Annotated[
+        list[str] | None, typer.Option(help="Also what this model downloads; may be repeated.")
+    ] = None,
 ) -> None:
     """Fetch what an offline host needs. Run it on that host's kind of system and Python."""
+    from keepsight.models.catalogue import find_architecture
+
     project = source / "pyproject.toml"
     described = tomllib.loads(project.read_text("utf-8")) if project.is_file() else {}
     if described.get("project", {}).get("name") != "keepsight":
         raise InvalidInputError(f"{source.resolve()} is not a checkout of keepsight; pass --source")
+    served = [find_architecture(name) for name in model or []]
+    backbones = {VGG for each in served if isinstance(each, CapsuleArchitecture)}
+    if training:
+        backbones |= {f"timm/{each.resnet}" for each in ARCHITECTURES.values()}
     extras = "" if extra == "client" else f"[{extra}]"
     wheels = out / "wheels"
     # `pip download` would leave TensorRT as a stub that goes online when it is installed.
@@ -37,10 +49,10 @@ def fetch(
         raise KeepsightError("pip could not fetch every package; its messages above say why")
     install = ["pip", "install", "--no-index", "--find-links", str(wheels), f"keepsight{extras}"]
     steps = [shlex.join(install)]
-    if training:
+    if backbones:
         from huggingface_hub import hf_hub_download
 
-        for name in sorted({architecture.resnet for architecture in ARCHITECTURES.values()}):
-            hf_hub_download(f"timm/{name}", "model.safetensors", cache_dir=out / "hub")
+        for name in sorted(backbones):
+            hf_hub_download(name, "model.safetensors", cache_dir=out / "hub")
         steps.append(f"export HF_HUB_OFFLINE=1 HF_HUB_CACHE={shlex.quote(str(out / 'hub'))}")
     print(f"Copy {out} to the offline host, and there run:", *steps, sep="\n  ")

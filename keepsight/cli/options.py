@@ -15,9 +15,12 @@ def _option(text: str, default: str | bool = False, metavar: str | None = None) 
     return typer.Option(help=text, show_default=default, metavar=metavar, rich_help_panel="Model")
 
 
-ModelOption = Annotated[str | None, _option("tact, tact-18 or tact-50.", "tact", "NAME")]
+ModelOption = Annotated[
+    str | None, _option("tact, capsulerrt, tact-18 or tact-50.", "tact", "NAME")
+]
 ModelsOption = Annotated[
-    list[str] | None, _option("tact, tact-18 or tact-50; may be repeated.", "tact", "NAME")
+    list[str] | None,
+    _option("tact, capsulerrt, tact-18 or tact-50; may be repeated.", "tact", "NAME"),
 ]
 WeightsOption = Annotated[
     Path | None, _option("A file from `keepsight train`, or the authors' checkpoint.", "bundled")
@@ -29,7 +32,8 @@ CalibrationOption = Annotated[
     Path | None, _option("Pictures to calibrate int8 on, for weights that carry no ranges.")
 ]
 SearchOption = Annotated[
-    Search | None, _option("auto follows in a zoomed window; full searches every frame.", "auto")
+    Search | None,
+    _option("auto follows in a zoomed window; full (TACT only) searches every frame.", "auto"),
 ]
 LostBelowOption = Annotated[
     float | None, _option("Report lost under this score; 0 never does.", "the model's", "SCORE")

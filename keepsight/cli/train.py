@@ -8,6 +8,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from keepsight.cli.options import DeviceOption, ModelOption, RuntimeOption, settings_from
 from keepsight.errors import InvalidInputError
+from keepsight.models.capsulerrt.architecture import Architecture, Parts
 
 Folders = list[Path] | None
 
@@ -30,8 +31,12 @@ def train(
         ),
     ] = None,
     out: Annotated[
-        Path, typer.Option(help="The run's folder. A run that is there already carries on.")
-    ] = Path("runs/tact"),
+        Path | None,
+        typer.Option(
+            help="The run's folder. A run that is there already carries on.",
+            show_default="runs/tact, or runs/capsulerrt",
+        ),
+    ] = None,
     steps: Annotated[int, typer.Option(min=1, help="The length of the whole run.")] = 20_000,
     rate: Annotated[float, typer.Option(min=0, help="The highest learning rate.")] = 2e-3,
     scale: Annotated[
@@ -39,11 +44,17 @@ def train(
     ] = 1,
     workers: Annotated[int, typer.Option(min=0, help="Processes that synthesise scenes.")] = 0,
     replay_scenes: Annotated[
-        int, typer.Option(min=10, help="Scenes kept for reuse, at about 1.3 MB each.")
+        int, typer.Option(min=10, help="Scenes kept for reuse, at 1 to 2 MB each.")
     ] = 2000,
     validation_scenes: Annotated[int, typer.Option(min=0, help="Held-out scenes.")] = 120,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     notice: Annotated[str, typer.Option(help="The data's credits and terms, for /models.")] = "",
+    up_to: Annotated[
+        Parts | None,
+        typer.Option(
+            help="For capsulerrt's ablation: the last part to have.", show_default="kdpmc"
+        ),
+    ] = None,
     model: ModelOption = None,
     weights: Annotated[
         Path | None, typer.Option(help="Fine-tune these, instead of starting from ImageNet.")
@@ -57,14 +68,18 @@ def train(
 
     from keepsight.models.catalogue import find_architecture
     from keepsight.training.data import load_corpus
-    from keepsight.training.loop import Recipe, Run
+    from keepsight.training.loop import Run
+    from keepsight.training.recipe import Recipe
 
     on_gpu = settings.runtime != "cpu" and torch.cuda.is_available()
     if settings.runtime not in ("auto", "cpu") and not on_gpu:
         raise InvalidInputError(f"--runtime {settings.runtime} needs a GPU, and PyTorch finds none")
+    name = find_architecture(settings.model[0]).name
+    if up_to and name != Architecture.name:
+        raise InvalidInputError(f"--up-to is for --model {Architecture.name}")
     recipe = Recipe(
-        out,
-        find_architecture(settings.model[0]).name,
+        out or Path("runs", name.partition("-")[0]),
+        name,
         settings.weights,
         steps=steps,
         rate=rate,
@@ -75,6 +90,7 @@ def train(
         device=f"cuda:{settings.device}" if on_gpu else "cpu",
         seed=seed,
         notice=notice,
+        up_to=up_to or Recipe.up_to,
     )
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn()) as progress:
         task = progress.add_task("reading the data", total=None)

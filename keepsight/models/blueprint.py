@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property, partial
+from inspect import signature
 
 from torch import Tensor, nn
 
@@ -25,6 +26,25 @@ class Graph:
     """Runs in the engine's precision. The others are cheap or could overflow, and stay in fp32."""
     choices: tuple[str, ...] = ()
     """Outputs that can flip on a near tie. The function also takes each by name, ready made."""
+
+    @classmethod
+    def of(
+        cls,
+        function: TensorFunction,
+        known: Callable[[], Tensors],
+        *,
+        heavy: bool = False,
+        choices: tuple[str, ...] = (),
+        also: tuple[str, ...] = (),
+    ) -> "Graph":
+        """The graph whose inputs are the function's required parameters, and those in `also`.
+
+        Their probes are taken from `known`.
+        """
+        _, *parameters = signature(function).parameters.values()
+        inputs = [each.name for each in parameters if each.default is each.empty] + [*also]
+        chosen = tuple(each.name for each in parameters if each.name in choices)
+        return cls(function, lambda: {name: known()[name] for name in inputs}, heavy, chosen)
 
 
 @dataclass(frozen=True)

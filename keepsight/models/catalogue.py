@@ -6,13 +6,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from keepsight.errors import InvalidInputError, WeightsError
-from keepsight.models.tact.architecture import ARCHITECTURES, Architecture
+from keepsight.models.capsulerrt import architecture as capsulerrt
+from keepsight.models.tact import architecture as tact
 from keepsight.models.weights import Manifest, is_safetensors, read_manifest
 
 if TYPE_CHECKING:
     from keepsight.models.blueprint import Blueprint
 
 BUNDLED = Path(__file__).with_name("bundled")
+
+Architecture = tact.Architecture | capsulerrt.Architecture
+_ARCHITECTURES: dict[str, Architecture] = {
+    **tact.ARCHITECTURES,
+    capsulerrt.Architecture.name: capsulerrt.Architecture(),
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,10 @@ class Model:
 
     def blueprint(self) -> "Blueprint":
         """Load the network."""
+        if isinstance(self.architecture, capsulerrt.Architecture):
+            from keepsight.models.capsulerrt import graphs, network
+
+            return graphs.blueprint(network.load_network(self.architecture, self.weights))
         from keepsight.models.tact.checkpoints import load_network
         from keepsight.models.tact.graphs import blueprint
 
@@ -39,9 +50,9 @@ class Model:
 
 def find_architecture(name: str) -> Architecture:
     """The architecture that users call `name`."""
-    if name not in ARCHITECTURES:
-        raise InvalidInputError(f"there is no model {name!r}; choose {', '.join(ARCHITECTURES)}")
-    return ARCHITECTURES[name]
+    if name not in _ARCHITECTURES:
+        raise InvalidInputError(f"there is no model {name!r}; choose {', '.join(_ARCHITECTURES)}")
+    return _ARCHITECTURES[name]
 
 
 def find_model(name: str, weights: Path | None = None) -> Model:
@@ -56,6 +67,8 @@ def find_model(name: str, weights: Path | None = None) -> Model:
         )
     if is_safetensors(weights):
         manifest = read_manifest(weights)
+    elif isinstance(architecture, capsulerrt.Architecture):
+        raise WeightsError(f"{weights} is not a file from `keepsight train --model {name}`")
     else:
         # The paper's threshold.
         manifest = Manifest(
@@ -63,6 +76,8 @@ def find_model(name: str, weights: Path | None = None) -> Model:
         )
     if manifest.model != name:
         raise WeightsError(f"{weights} is for {manifest.model}; pass --model {manifest.model}")
+    if manifest.parts:
+        architecture = capsulerrt.Architecture(manifest.parts)
     with weights.open("rb") as file:
         return Model(
             architecture, weights, hashlib.file_digest(file, "sha256").hexdigest(), manifest

@@ -20,7 +20,14 @@ _STEPS = 4
 def pack(features: Tensor) -> Tensor:
     """A map [B, C, H, W] as one byte a value. Each cell is normalised, so contrast drops out."""
     unit = features * (features.square().mean(1, keepdim=True) + 0.05).rsqrt()
-    return (unit * _LEVELS_PER_UNIT + 128).round().clamp(0, 255)
+    levels = (unit * _LEVELS_PER_UNIT + 128).clamp(0, 255)
+    # Rounding has no gradient, and training needs one.
+    return levels if levels.requires_grad else levels.round()
+
+
+def replace(samples: Tensor, slot: Tensor, packed: Tensor) -> Tensor:
+    """The stored uint8 `samples`, with `packed` in place of the one marked in `slot` [B, M]."""
+    return torch.where(slot[..., None, None, None] > 0, packed, samples.to(packed.dtype))
 
 
 def respond(kernel: Tensor, packed: Tensor) -> Tensor:
@@ -56,7 +63,7 @@ def fit(kernel: Tensor, packed: Tensor, centres: Tensor, weights: Tensor) -> Ten
     return kernel
 
 
-def gaussian(centres: Tensor, like: Tensor, width: float) -> Tensor:
+def gaussian(centres: Tensor, like: Tensor, width: float | Tensor) -> Tensor:
     """Bumps [B, M, H, W] of height 1 at `centres` [B, M, 2], on the grid of `like`."""
     y, x = (torch.arange(count, device=like.device, dtype=like.dtype) for count in like.shape[-2:])
     across, down = ((axis - centres[..., i, None]).square() for i, axis in enumerate((x, y)))
@@ -70,21 +77,26 @@ def _unpack(packed: Tensor, kernel: Tensor) -> Tensor:
 
 
 def _shifts(taps: int, like: Tensor) -> Tensor:
-    side = math.isqrt(taps)
-    return torch.eye(taps, device=like.device, dtype=like.dtype).reshape(taps, side, side)
+    return torch.eye(math.isqrt(taps), device=like.device, dtype=like.dtype)
 
 
 def _correlate(kernel: Tensor, samples: Tensor) -> Tensor:
-    """One product for every tap at every cell, then a constant convolution to line the taps up."""
+    """One product for every tap at every cell, then constant convolutions to line the taps up."""
     batch, count, _, height, width = samples.shape
-    taps = kernel.shape[1]
-    products = (kernel[:, None] @ samples.flatten(3)).reshape(batch * count, taps, height, width)
-    summed = F.conv2d(products, _shifts(taps, kernel)[None], padding=math.isqrt(taps) // 2)
+    shifts = _shifts(kernel.shape[1], kernel)
+    side = len(shifts)
+    products = (kernel[:, None] @ samples.flatten(3)).reshape(-1, side, height, width)
+    rows = F.conv2d(products, shifts[None, :, None], padding=(0, side // 2))
+    rows = rows.reshape(-1, side, height, width)
+    summed = F.conv2d(rows, shifts[None, ..., None], padding=(side // 2, 0))
     return summed.reshape(batch, count, height, width)
 
 
 def _back_project(errors: Tensor, samples: Tensor, taps: int) -> Tensor:
     """The adjoint of `_correlate`: from [B, M, H, W] to the shape of a filter."""
+    batch, count, height, width = errors.shape
     shifts = _shifts(taps, errors).flip(0)[:, None]
-    spread = F.conv2d(errors.flatten(0, 1)[:, None], shifts, padding=math.isqrt(taps) // 2)
-    return (spread.reshape(*errors.shape[:2], taps, -1) @ samples.flatten(3).transpose(2, 3)).sum(1)
+    reach = len(shifts) // 2
+    rows = F.conv2d(errors.reshape(-1, 1, height, width), shifts[..., None], padding=(reach, 0))
+    spread = F.conv2d(rows.reshape(-1, 1, height, width), shifts[:, None], padding=(0, reach))
+    return (spread.reshape(batch, count, taps, -1) @ samples.flatten(3).transpose(2, 3)).sum(1)

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
 from keepsight.errors import WeightsError
+from keepsight.models.capsulerrt.architecture import Parts
 
 FORMAT = 1
 _KEY = "keepsight"
@@ -30,11 +31,13 @@ class Manifest(BaseModel, frozen=True):
     format: int = FORMAT
     model: str
     lost_below: float
-    """The score under which full-frame search reports the target lost."""
+    """The score under which full-frame search, or CapsuleRRT, reports the target lost."""
     calibration: Calibration | None = None
     """Without one, `auto` search scores as full-frame search does, by the second stage alone."""
     ranges: Mapping[str, tuple[float, float]] | None = None
     """Activation ranges for int8, by module name."""
+    parts: Parts | None = None
+    """CapsuleRRT's last part."""
     notice: str = ""
     """Where the weights came from, and on what terms. `/models` shows it."""
 

@@ -44,6 +44,16 @@ class Crop(NamedTuple):
     smooth: bool = False
     """Average the source's pixels instead, because it shrinks a lot."""
 
+    def of(self, frame: Pixels) -> Pixels:
+        """The canvas, drawn on the host."""
+        canvas: Pixels = np.zeros((*self.canvas, 3), np.uint8)
+        canvas[self.target.slices] = cv2.resize(
+            frame[self.source.slices],
+            self.target[2:],
+            interpolation=cv2.INTER_AREA if self.smooth else cv2.INTER_LINEAR,
+        )
+        return canvas
+
 
 class Engine(ABC):
     """Named graphs with static shapes, each built for the same few batch sizes.
@@ -106,13 +116,7 @@ class Engine(ABC):
 
     def crop(self, frame: Value, crop: Crop) -> Value:
         """Cut a graph's input image from an uploaded frame."""
-        canvas: Pixels = np.zeros((*crop.canvas, 3), np.uint8)
-        canvas[crop.target.slices] = cv2.resize(
-            frame[crop.source.slices],
-            crop.target[2:],
-            interpolation=cv2.INTER_AREA if crop.smooth else cv2.INTER_LINEAR,
-        )
-        return canvas
+        return crop.of(frame)
 
 
 def stack_rows(rows: Sequence[Row], size: int) -> dict[str, NDArray[Any]]:

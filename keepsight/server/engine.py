@@ -13,7 +13,7 @@ from keepsight.boxes import Box
 from keepsight.errors import EngineError
 from keepsight.frames import RawImage, check_size, decode, plain_jpeg_size
 from keepsight.settings import Settings
-from keepsight.trackers.base import Job, Picture, Sighting, Tracker
+from keepsight.trackers.base import Job, Picture, Sighting, Tracker, usual_search
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class Engine:
 
     def _track_noise(self, tracker: Tracker) -> list[list[Sighting]]:
         pixels = np.random.default_rng(0).integers(0, 256, (240, 320, 3), np.uint8)
-        picture, search = tracker.prepare(pixels), self._settings.search
+        picture, search = tracker.prepare(pixels), usual_search(tracker, self._settings.search)
         [[opened]] = tracker.step([Job(picture, search, open=[Box(120, 80, 80, 80)])])
         return tracker.step([Job(picture, search, [opened.state])])
 

@@ -22,7 +22,7 @@ from keepsight.server.scheduler import Scheduler
 from keepsight.server.session import MAX_FRAME_NUMBER, Session, check_targets
 from keepsight.server.sessions import Sessions
 from keepsight.settings import Settings
-from keepsight.trackers.base import Tracker
+from keepsight.trackers.base import Tracker, usual_search
 
 _TICK_S = 0.5
 
@@ -80,7 +80,9 @@ class Service:
         self._require_trackers()
         search, lost_below = self.settings.search, self.settings.lost_below
         return [
-            ServedModel(**asdict(tracker.info), search=search, lost_below=lost_below)
+            ServedModel(
+                **asdict(tracker.info), search=usual_search(tracker, search), lost_below=lost_below
+            )
             for tracker in self.trackers.values()
         ]
 

@@ -22,7 +22,7 @@ from keepsight.server.metrics import Metrics
 from keepsight.server.scheduler import Scheduler
 from keepsight.server.session import Session
 from keepsight.settings import Settings
-from keepsight.trackers.base import Tracker
+from keepsight.trackers.base import Tracker, usual_search
 
 if TYPE_CHECKING:
     from keepsight.server.store import Claim, Store
@@ -62,7 +62,10 @@ class Sessions:
     def open(self, model: str | None, search: str | None, delivery: str | None) -> Session:
         """A new session. It is discarded on release unless a frame was applied."""
         tracker = self.tracker(model)
-        search = _one_of("search", search or self._settings.search, get_args(Search))
+        search = search or usual_search(tracker, self._settings.search)
+        search = _one_of("search", search, get_args(Search))
+        if search not in tracker.searches:
+            raise InvalidInputError(f"{tracker.info.name} has no {search} search; use auto")
         delivery = _one_of("delivery", delivery or "every", get_args(Delivery))
         id = secrets.token_hex(16)
         session = Session(

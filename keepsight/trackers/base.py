@@ -1,6 +1,6 @@
 """What the server asks of a tracker. Imports no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -63,6 +63,10 @@ class Tracker(Protocol):
     def info(self) -> ModelInfo:
         """What this is."""
 
+    @property
+    def searches(self) -> Collection[Search]:
+        """The ways in which it can search. `auto` is always one."""
+
     def prepare(self, pixels: Pixels) -> Picture:
         """Do a frame's share of the work that needs no batch. Any thread may call this."""
 
@@ -86,3 +90,8 @@ class Tracker(Protocol):
 
     def load(self, data: bytes) -> TargetState:
         """The state that `dump` wrote. Bytes that are not one raise `InvalidInputError`."""
+
+
+def usual_search(tracker: Tracker, configured: Search) -> Search:
+    """What a session gets if it names no search. One setting covers all of a server's models."""
+    return configured if configured in tracker.searches else "auto"

@@ -8,8 +8,12 @@ from keepsight.boxes import Box
 from keepsight.errors import InvalidInputError
 from keepsight.export.engines import open_engine
 from keepsight.models.catalogue import Model, find_model
+from keepsight.models.tact.architecture import Architecture as TactArchitecture
+from keepsight.runtime.base import Engine
 from keepsight.settings import Settings
 from keepsight.trackers.base import Job, ModelInfo, Tracker
+from keepsight.trackers.capsulerrt.tracker import CapsuleTracker
+from keepsight.trackers.on_engine import EngineTracker
 from keepsight.trackers.tact.tracker import TactTracker
 
 log = logging.getLogger(__name__)
@@ -21,10 +25,14 @@ def load_trackers(settings: Settings) -> dict[str, Tracker]:
     if settings.weights and len(names) > 1:
         raise InvalidInputError("--weights is for one model; name only the one that it fits")
     models = [find_model(name, settings.weights) for name in names]
-    return {model.name: _load(model, settings) for model in models}
+    trackers: dict[str, Tracker] = {model.name: load_tracker(model, settings) for model in models}
+    if not any(settings.search in tracker.searches for tracker in trackers.values()):
+        raise InvalidInputError(f"{names[0]} has no {settings.search} search; use --search auto")
+    return trackers
 
 
-def _load(model: Model, settings: Settings) -> Tracker:
+def load_tracker(model: Model, settings: Settings) -> EngineTracker:
+    """The same for one model."""
     engine, backend, precision = open_engine(model, settings)
     info = ModelInfo(
         model.name,
@@ -35,14 +43,23 @@ def _load(model: Model, settings: Settings) -> Tracker:
         engine.max_batch,
         model.manifest.notice,
     )
-    tracker = TactTracker(model, engine, info, settings.lost_below)
+    tracker = make_tracker(model, engine, info, settings.lost_below)
     _warm_up(tracker)
     log.info("%s runs on %s in %s (%s)", info.name, info.runtime, info.precision, info.device)
     return tracker
 
 
+def make_tracker(
+    model: Model, engine: Engine, info: ModelInfo, lost_below: float | None = None
+) -> EngineTracker:
+    """The model's per-target logic, on an engine that runs its graphs."""
+    if isinstance(model.architecture, TactArchitecture):
+        return TactTracker(model.architecture, model.manifest, engine, info, lost_below)
+    return CapsuleTracker(model.architecture, model.manifest, engine, info, lost_below)
+
+
 def _warm_up(tracker: Tracker) -> None:
     picture = tracker.prepare(np.zeros((120, 160, 3), np.uint8))
-    for search in ("full", "auto"):
+    for search in tracker.searches:
         [[opened]] = tracker.step([Job(picture, search, open=[Box(60, 40, 40, 40)])])
         tracker.step([Job(picture, search, follow=[opened.state])])

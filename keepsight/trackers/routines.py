@@ -18,10 +18,18 @@ class Frame:
     """An uploaded frame."""
 
     pixels: Value
-    width: int
-    height: int
     seen: dict["Look", Row] = field(default_factory=dict)
     """What has been computed from it, for all its targets to share."""
+
+    @property
+    def width(self) -> int:
+        """In pixels."""
+        return int(self.pixels.shape[1])
+
+    @property
+    def height(self) -> int:
+        """In pixels."""
+        return int(self.pixels.shape[0])
 
 
 class Call(NamedTuple):

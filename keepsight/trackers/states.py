@@ -1,6 +1,6 @@
 """A target's state as bytes: its named arrays in a safetensors container."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from safetensors.numpy import load, save
 
 from keepsight.errors import InvalidInputError
 
-FORMAT = 1
+FORMAT = 2
 _LARGEST = 1e6
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -24,16 +24,23 @@ def dump_state(arrays: Arrays, weights: str) -> bytes:
     return save({"header": header, **{name: np.ascontiguousarray(a) for name, a in arrays.items()}})
 
 
-def load_state(data: bytes, weights: str, layouts: Sequence[Layout]) -> Arrays:
+def load_state(
+    data: bytes,
+    weights: str,
+    layouts: Sequence[Layout],
+    from_format_1: Callable[[Arrays], Arrays],
+) -> Arrays:
     """The arrays in untrusted bytes, which must follow one of `layouts`."""
     try:
         arrays: dict[str, NDArray[Any]] = load(data)
         version, *digest = arrays.pop("header").tobytes()
     except (SafetensorError, KeyError, ValueError, TypeError):
         raise InvalidInputError("this is not a keepsight target state, or it is damaged") from None
-    if version != FORMAT:
+    if version == 1:
+        arrays = dict(from_format_1(arrays))
+    elif version != FORMAT:
         raise InvalidInputError(
-            f"the target state has format {version}; this release reads {FORMAT}"
+            f"the target state has format {version}; this release reads up to {FORMAT}"
         )
     if bytes(digest).hex() != weights:
         raise InvalidInputError(

@@ -7,9 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
-
-from keepsight.models.tact.network import Tact
+from torch import Tensor, nn
 
 _WEIGHT_DECAY = 0.03
 
@@ -35,9 +33,8 @@ class Muon(torch.optim.Optimizer):
                 )
 
 
-def make_optimisers(network: Tact, rate: float) -> list[torch.optim.Optimizer]:
-    """Optimisers for everything but the frozen trunk. Each group's `peak` is its highest rate."""
-    network.requires_grad_(True).backbone.requires_grad_(False).layer4.requires_grad_(True)
+def make_optimisers(network: nn.Module, rate: float) -> list[torch.optim.Optimizer]:
+    """Optimisers for the weights that need gradients. Each group's `peak` is its highest rate."""
     hidden, read_outs, backbone, rest = (list[Tensor]() for _ in range(4))
     for name, weight in network.named_parameters():
         if not weight.requires_grad:

@@ -60,10 +60,14 @@ class Scene:
     """[2, K]: the share of each object that can be seen."""
     worth: Floats
     """[K]: how often, relatively, each object should be the target."""
+    clips: Pixels | None = None
+    """[2, 24, H/2, W/2]: for T-Caps, the frames that led up to each view."""
 
 
 class SceneMaker:
     """Makes scenes from a corpus. The same generator state gives the same scene."""
+
+    filmed_share = 0.25
 
     def __init__(self, corpus: Corpus) -> None:
         self._corpus = corpus
@@ -76,7 +80,7 @@ class SceneMaker:
     def make(self, stage: Stage, rng: np.random.Generator) -> Scene:
         """One scene."""
         corpus = self._corpus
-        filmed = bool(corpus.clips) and (not corpus.stills or rng.random() < 0.25)
+        filmed = bool(corpus.clips) and (not corpus.stills or rng.random() < self.filmed_share)
         kin = None
         if filmed:
             backdrops = self._filmed_backdrop(rng)

@@ -3,18 +3,19 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from keepsight.export.onnx_graph import to_onnx
 from keepsight.export.quantise import Ranges, quantise
-from keepsight.models.tact.network import Tact
 
 
 class FrozenTrunk:
     """Pictures to half-precision features: in int8 on a CPU, as they are when served."""
 
-    def __init__(self, network: Tact, ranges: Ranges) -> None:
-        self._network = network
+    def __init__(
+        self, network: nn.Module, trunk: Callable[[Tensor], list[Tensor]], ranges: Ranges
+    ) -> None:
+        self._network, self._trunk = network, trunk
         self._ranges = ranges
         self._compiled: dict[torch.Size, Callable[[Tensor], list[Tensor]]] = {}
 
@@ -22,7 +23,7 @@ class FrozenTrunk:
     def __call__(self, images: Tensor) -> list[Tensor]:
         if images.is_cuda:
             with torch.autocast("cuda"):
-                return [level.half() for level in self._network.backbone.trunk(images)]
+                return [level.half() for level in self._trunk(images)]
         if images.shape not in self._compiled:
             self._compiled[images.shape] = self._compile(images)
         return [level.half() for level in self._compiled[images.shape](images)]
@@ -32,7 +33,7 @@ class FrozenTrunk:
         from keepsight.runtime.cpu import compile_onnx
 
         def trunk(image: Tensor) -> dict[str, Tensor]:
-            levels = self._network.backbone.trunk(image)
+            levels = self._trunk(image)
             return {f"level{index}": level for index, level in enumerate(levels)}
 
         model = to_onnx(self._network, trunk, {"image": example})

@@ -8,12 +8,12 @@ from keepsight.evaluation.speed import engine
 from keepsight.evaluation.speed.footage import clip, decode
 from keepsight.evaluation.speed.networks import eager_functions, write_seeded_weights
 from keepsight.evaluation.speed.plan import Plan
-from keepsight.evaluation.speed.subject import Contender, Subject
+from keepsight.evaluation.speed.subject import Subject
 from keepsight.models.catalogue import find_model
 from keepsight.runtime.eager import EagerEngine
 from keepsight.settings import Settings
 from keepsight.trackers.base import Job, Sighting
-from keepsight.trackers.tact.tracker import TactTracker
+from keepsight.trackers.loading import make_tracker
 
 CUDA = pytest.param(
     "cuda",
@@ -41,7 +41,7 @@ def test_the_baseline_does_the_same_job_and_no_more(seeded, monkeypatch):
     blueprint = seeded.blueprint()
     plain = {name: blueprint.bound(name)[1] for name in blueprint.graphs}
     exact, baseline = (
-        TactTracker(seeded, EagerEngine(functions), None)
+        make_tracker(seeded, EagerEngine(functions), None)
         for functions in (plain, eager_functions(seeded, "cpu"))
     )
     [[opened]] = baseline.step([Job(baseline.prepare(decode(jpegs[0])), "full", open=boxes)])
@@ -103,8 +103,7 @@ class OneGraphTracker:
 
 
 def toy_subject():
-    ours, eager = (Contender(each, each.engine) for each in (OneGraphTracker(), OneGraphTracker()))
-    return Subject(Settings(), ours, lambda: eager)
+    return Subject(Settings(), OneGraphTracker(), OneGraphTracker)
 
 
 def test_both_engines_are_timed_at_each_batch_size_with_and_without_the_tracker():
@@ -113,8 +112,8 @@ def test_both_engines_are_timed_at_each_batch_size_with_and_without_the_tracker(
     assert [(row["work"], row["batch"]) for row in table.rows] == [
         (work, size) for work in ("graphs", "step") for size in (1, 8)
     ]
-    ours = subject.ours.tracker
-    assert ours.batches == subject.eager.tracker.batches
+    ours = subject.ours
+    assert ours.batches == subject.eager.batches
     assert ours.batches.count(1) == ours.batches.count(8) == len(ours.batches) / 2
     assert ours.steps < len(ours.batches)
 
@@ -123,5 +122,12 @@ def test_eight_targets_are_compared_with_one():
     subject = toy_subject()
     [table] = engine.by_targets(subject, Plan(seconds=0))
     one, eight = table.rows
-    assert set(subject.ours.tracker.batches) == {1, 8}
+    assert set(subject.ours.batches) == {1, 8}
     assert (one["cost"], eight["cost"]) == (1, one["fps"] / eight["fps"])
+
+
+def test_opening_is_counted_in_frames():
+    [table] = engine.opening(toy_subject(), Plan(seconds=0))
+    [row] = table.rows
+    assert row.keys() == {"open_ms", "cost"}
+    assert min(row.values()) > 0

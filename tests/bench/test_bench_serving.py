@@ -12,17 +12,13 @@ from keepsight.errors import KeepsightError
 from keepsight.evaluation.speed import peers, serving
 from keepsight.evaluation.speed.load import Load, LoadGenerator
 from keepsight.evaluation.speed.plan import Plan
-from keepsight.evaluation.speed.subject import Contender, Subject
+from keepsight.evaluation.speed.subject import Subject
 from keepsight.settings import Settings
-
-
-def fake_contender():
-    return Contender(FakeTracker(), None)
 
 
 @pytest.fixture(scope="module")
 def subject():
-    return Subject(Settings(search="full"), fake_contender(), fake_contender)
+    return Subject(Settings(search="full"), FakeTracker(), FakeTracker)
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +90,7 @@ def test_start_up_reports_both_processes(subject, rig):
 
 def test_csrt_and_auto_search_get_the_same_capped_frames(subject, require):
     require(hasattr(cv2, "TrackerCSRT"), "opencv-contrib")
-    tracker = subject.ours.tracker
+    tracker = subject.ours
     before = tracker.prepared
     [table] = peers.against_csrt(subject, Plan(frames=27))
     sample, total = table.rows

@@ -65,6 +65,14 @@ def test_the_printed_command_installs_from_the_folder_alone(fetch, tmp_path, mon
     }
 
 
+def test_vgg_is_fetched_only_for_the_model_that_needs_it(fetch, tmp_path, monkeypatch):
+    write_wheel(tmp_path / "index", "engine")
+    asked = []
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *a, **k: asked.append(a[0]))
+    assert "HF_HUB_CACHE" in fetch("--model", "tact", "--model", "capsulerrt").stdout
+    assert asked == ["timm/vgg16.tv_in1k"]
+
+
 def test_a_package_that_cannot_be_had_is_an_error(fetch):
     with pytest.raises(KeepsightError, match="could not fetch every package"):
         raise fetch().exception

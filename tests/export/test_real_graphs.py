@@ -31,16 +31,20 @@ def assert_static(data, batch):
         assert min(shape) > 0, port.name
 
 
-@pytest.fixture(scope="module")
-def blueprint():
-    return find_model("tact").blueprint()
+@pytest.fixture(scope="module", params=["tact", "capsulerrt"])
+def blueprint(request):
+    if request.param == "capsulerrt":
+        request.getfixturevalue("vgg")
+    return find_model(request.param).blueprint()
 
 
-def test_the_bundled_model_exports_in_every_form(tmp_path, tensorrt, blueprint):
+def test_a_bundled_model_exports_in_every_form(tmp_path, tensorrt, blueprint):
+    model = blueprint.network.architecture.name
     # Two rows, because a graph that assumes one row would still build at one.
-    result = CliRunner().invoke(app, ["export", "--out", str(tmp_path), "--batch-size", "2"])
+    words = ["export", "--model", model, "--out", str(tmp_path), "--batch-size", "2"]
+    result = CliRunner().invoke(app, words)
     assert result.exit_code == 0, result.exception
-    manifest = json.loads((tmp_path / "tact.manifest.json").read_text())
+    manifest = json.loads((tmp_path / f"{model}.manifest.json").read_text())
     assert manifest["omitted"] == []
     assert {(file["graph"], file["precision"], file["format"]) for file in manifest["files"]} == {
         (name, precision, form)

@@ -9,7 +9,7 @@ from seeded import write_checkpoint
 
 from keepsight.errors import InvalidInputError, WeightsError
 from keepsight.models.catalogue import BUNDLED, find_model
-from keepsight.models.tact.checkpoints import save_network
+from keepsight.models.stored import save_network
 
 OURS = BUNDLED / "tact.safetensors"
 

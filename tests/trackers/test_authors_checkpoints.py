@@ -5,7 +5,7 @@ from keepsight.boxes import Box
 from keepsight.models.catalogue import find_model
 from keepsight.runtime.eager import EagerEngine
 from keepsight.trackers.base import Job, ModelInfo
-from keepsight.trackers.tact.tracker import TactTracker
+from keepsight.trackers.loading import make_tracker
 
 CASE = CASES[0]
 
@@ -20,7 +20,7 @@ def track(tmp_path_factory):
     info = ModelInfo(model.name, model.digest, "eager", "fp32", "cpu", 1, "")
 
     def one_frame(search, lost_below):
-        tracker = TactTracker(model, engine, info, lost_below)
+        tracker = make_tracker(model, engine, info, lost_below)
         first, second = (tracker.prepare(picture(CASE[key])) for key in ("query", "search"))
         [[opened]] = tracker.step([Job(first, search, open=[Box(*CASE["box_xywh"])])])
         stored = tracker.dump(opened.state)

@@ -32,7 +32,7 @@ def doubling(times):
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 4)), min_size=1, max_size=12))
 def test_routines_share_batches_and_frames_but_not_results(targets):
-    frames = [Frame(np.full((4, 4, 3), level + 1, np.uint8), 4, 4) for level in range(4)]
+    frames = [Frame(np.full((4, 4, 3), level + 1, np.uint8)) for level in range(4)]
     batches = []
     routines = [(frames[level], doubling(times)) for level, times in targets]
     results = run_together(counting_engine(batches), routines)

@@ -4,38 +4,18 @@ import cv2
 import numpy as np
 import pytest
 from fakes import box_text, encoded, running_server
+from following import answers, follow, overlaps, start
 from safetensors.numpy import load, save
 from seeded import picture
 
 from keepsight import Client
-from keepsight.boxes import Box, overlap
+from keepsight.boxes import Box
 from keepsight.errors import InvalidInputError
 from keepsight.server.local import LocalClient
 from keepsight.settings import Settings
 from keepsight.trackers.base import Job
 
 both_modes = pytest.mark.parametrize("search", ["auto", "full"])
-
-
-def start(tracker, frame, box, search="auto"):
-    return tracker.step([Job(tracker.prepare(frame), search, open=[Box(*box)])])[0][0].state
-
-
-def follow(tracker, state, frames, search="auto", gap=1.0):
-    sightings = []
-    for frame in frames:
-        [[sighting]] = tracker.step([Job(tracker.prepare(frame), search, [state], gap=gap)])
-        sightings.append(sighting)
-        state = sighting.state
-    return sightings
-
-
-def overlaps(sightings, truth):
-    return overlap(np.array([each.box or [np.nan] * 4 for each in sightings]), np.array(truth))
-
-
-def answers(sightings):
-    return [each[1:] for each in sightings]
 
 
 @pytest.fixture(scope="module")
@@ -146,6 +126,37 @@ def test_targets_in_one_batch_get_what_they_get_alone(tact, sample_clip):
             assert found.box == (own[step].box and pytest.approx(own[step].box, abs=0.01))
 
 
+def test_a_target_that_only_shifts_spares_the_network_three_frames_in_four(tact, monkeypatch):
+    frames = [np.roll(picture("coffee.png"), (-2 * step, 3 * step), (0, 1)) for step in range(17)]
+    truth = [(165 + 3 * step, 60 - 2 * step, 250, 250) for step in range(17)]
+    state = follow(tact, start(tact, frames[0], truth[0]), frames[1:5])[-1].state
+    graphs, run = [], tact.engine.run
+    monkeypatch.setattr(tact.engine, "run", lambda *call: graphs.append(call[0]) or run(*call))
+    sightings = follow(tact, state, frames[5:])
+    assert graphs.count("window_features") == 3
+    # The frames between the network's move with the picture.
+    moves = np.diff([each.box for each in sightings], axis=0)
+    coasted = [each.state["anchor"][-1] < 3 for each in sightings[1:]]
+    np.testing.assert_allclose(moves[coasted], [(3, -2, 0, 0)] * sum(coasted), atol=1)
+
+
+def test_coasting_stops_at_once_when_the_target_goes(tact, sample_clip, settled):
+    still = follow(tact, settled, [sample_clip[0][20]] * 4)
+    anchored = next(each.state for each in still if each.state["anchor"][-1] == 3)
+    assert follow(tact, anchored, [sample_clip[0][120]])[0].box is None
+
+
+def test_a_state_of_format_1_carries_on(tact, sample_clip, settled):
+    arrays = load(tact.dump(settled))
+    old = {name: array for name, array in arrays.items() if name not in ("anchor", "glimpse")}
+    old["header"] = np.array([1, *arrays["header"][1:]], np.uint8)
+    state = tact.load(save(old))
+    for name in old.keys() - {"header"}:
+        assert np.array_equal(state[name], settled[name])
+    frames, truth = sample_clip
+    assert overlaps(follow(tact, state, frames[20:26]), truth[20:26]).min() > 0.7
+
+
 def test_a_stored_state_is_small_and_resumes_exactly(tact, sample_clip, settled):
     frames = sample_clip[0][20:34]
     stored = tact.dump(settled)
@@ -158,11 +169,12 @@ def test_a_stored_state_is_small_and_resumes_exactly(tact, sample_clip, settled)
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("header", lambda old: old + np.eye(33, dtype=np.uint8)[0], "format 2"),
+        ("header", lambda old: old + np.eye(33, dtype=np.uint8)[0], "format 3"),
         ("header", lambda old: old + np.eye(33, dtype=np.uint8)[5], "other weights"),
         ("kernel", lambda old: old[:3], "does not hold the arrays"),
         ("kernel", lambda old: old * np.nan, "out of range"),
         ("track", lambda old: -old, "impossible position"),
+        ("anchor", lambda old: old + 2, "impossible position"),
     ],
 )
 def test_a_tampered_state_is_refused(tact, settled, name, change, message):

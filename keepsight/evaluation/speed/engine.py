@@ -6,10 +6,11 @@ from itertools import cycle
 
 from keepsight.evaluation.speed.footage import clip, decode
 from keepsight.evaluation.speed.plan import Figures, Part, Plan, Table
-from keepsight.evaluation.speed.subject import Contender, Follower, Subject
+from keepsight.evaluation.speed.subject import Follower, Subject
 from keepsight.evaluation.speed.timing import race, repeated
 from keepsight.results import Search
 from keepsight.runtime.base import Row
+from keepsight.trackers.on_engine import EngineTracker
 
 MANY_TARGETS = 8
 
@@ -49,14 +50,29 @@ def by_targets(subject: Subject, plan: Plan) -> Iterator[Table]:
     yield Table("targets", "Targets on one decoded 720p frame (cost is against one)", rows)
 
 
-def _step(contender: Contender, search: Search, batch: int, targets: int = 1) -> Callable[[], None]:
+def opening(subject: Subject, plan: Plan) -> Iterator[Table]:
+    """What it costs to start on a target."""
+    search, (jpegs, boxes) = subject.settings.search, clip("720p", 1)
+    turns = {
+        "open": repeated(partial(Follower, subject.ours, search, decode(jpegs[0]), boxes)),
+        "follow": repeated(_step(subject.ours, search, 1)),
+    }
+    timed = race(turns, plan.seconds_for(Part.OPEN))
+    rate = timed["open"].rate
+    row: Figures = {"open_ms": 1000 / rate, "cost": timed["follow"].rate / rate}
+    yield Table("open", "Opening a target on a decoded 720p frame (cost is in frames)", [row])
+
+
+def _step(
+    contender: EngineTracker, search: Search, batch: int, targets: int = 1
+) -> Callable[[], None]:
     jpegs, boxes = clip("720p", targets)
     frames = [decode(jpeg) for jpeg in jpegs]
-    follower, coming = Follower(contender.tracker, search, frames[0], boxes), cycle(frames)
+    follower, coming = Follower(contender, search, frames[0], boxes), cycle(frames)
     return lambda: follower.follow(*(next(coming) for _ in range(batch)))
 
 
-def _graphs(contender: Contender, search: Search, batch: int) -> Callable[[], None]:
+def _graphs(contender: EngineTracker, search: Search, batch: int) -> Callable[[], None]:
     """Replay the engine calls of one step, whichever they are, on inputs that are in place."""
     engine, step = contender.engine, _step(contender, search, batch)
     run, calls = engine.run, []

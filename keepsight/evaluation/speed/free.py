@@ -1,6 +1,7 @@
 """A tracker that costs nothing, which leaves the server's own work to be timed."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 from keepsight.boxes import Box, Pixels
 from keepsight.results import Search
@@ -12,6 +13,7 @@ class FreeTracker:
     """Every target stays where it was opened, and that box is its state."""
 
     info = ModelInfo("free", "0" * 64, "none", "none", "none", 64, "It tracks nothing.")
+    searches = get_args(Search)
 
     def prepare(self, pixels: Pixels) -> None:
         """Drop the frame."""

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from keepsight.export.quantise import calibrate
 from keepsight.models import probes
 from keepsight.models.blueprint import TensorFunction
-from keepsight.models.catalogue import Model, find_architecture
-from keepsight.models.tact.architecture import CANVAS
+from keepsight.models.catalogue import Model
+from keepsight.models.stored import save_network
+from keepsight.models.tact.architecture import ARCHITECTURES, CANVAS
 from keepsight.models.tact.baseline import use_torchvision_ops
-from keepsight.models.tact.checkpoints import save_network
 from keepsight.models.tact.graphs import features
 from keepsight.models.tact.network import Tact
 from keepsight.models.weights import Manifest
@@ -52,7 +52,7 @@ def write_seeded_weights(name: str, path: Path) -> None:
     """Write weights that track nothing but cost what trained ones do, the same every time."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        network = Tact(find_architecture(name))
+        network = Tact(ARCHITECTURES[name])
     for module in network.modules():
         # timm starts each residual branch at zero, which a compiler could drop.
         if isinstance(module, nn.BatchNorm2d):

@@ -27,7 +27,7 @@ def against_csrt(subject: Subject, plan: Plan) -> Iterator[Table]:
         raise SkippedError("this OpenCV has no CSRT; opencv-contrib-python-headless does")
 
     def start_ours(frame: Pixels, box: Box) -> Follow:
-        return Follower(subject.ours.tracker, "auto", frame, [box]).follow
+        return Follower(subject.ours, "auto", frame, [box]).follow
 
     rows, total = [], defaultdict[str, float](float)
     for sequence in find_sequences(plan.sequences or sample.VIDEO.parent):

@@ -11,6 +11,7 @@ class Part(StrEnum):
 
     ENGINE = "engine"
     TARGETS = "targets"
+    OPEN = "open"
     STARTUP = "startup"
     SERVED = "served"
     SWEEP = "sweep"
@@ -22,6 +23,7 @@ class Part(StrEnum):
 SHARES = {
     Part.ENGINE: 1.0,
     Part.TARGETS: 1.5,
+    Part.OPEN: 0.5,
     Part.SERVED: 2.0,
     Part.SWEEP: 2.0,
     Part.STREAMS: 1.0,

@@ -52,10 +52,10 @@ def run(settings: Settings, plan: Plan, show: Callable[[Finding], object]) -> di
     models = []
     for name in dict.fromkeys(settings.model) if plan.parts - {Part.CEILING} else ():
         subject = open_subject(name, settings)
-        info = subject.ours.tracker.info
-        show(f"\n{info.name} on {info.runtime} in {info.precision}, {settings.search} search")
+        info, search = subject.ours.info, subject.settings.search
+        show(f"\n{info.name} on {info.runtime} in {info.precision}, {search} search")
         show(f"{info.device}\n{info.notice}".strip())
-        models.append({**asdict(info), "search": settings.search, **collect(_model(subject, plan))})
+        models.append({**asdict(info), "search": search, **collect(_model(subject, plan))})
     options = {"seconds": plan.seconds, "stream_fps": plan.stream_fps, "p99_ms": plan.p99_ms}
     server = collect(_if_possible([Part.CEILING], _ceiling(settings, plan)))
     return {"format": FORMAT, "host": host, "options": options, "models": models, "server": server}
@@ -91,6 +91,8 @@ def _model(subject: Subject, plan: Plan) -> Iterator[Finding]:
         yield from engine.by_batch(subject, plan)
     if Part.TARGETS in plan.parts:
         yield from engine.by_targets(subject, plan)
+    if Part.OPEN in plan.parts:
+        yield from engine.opening(subject, plan)
     if parts := [part for part in _SERVED if part in plan.parts]:
         yield from _if_possible(parts, _through_a_server(subject, parts, plan))
     if Part.CSRT in plan.parts:

@@ -22,11 +22,12 @@ from keepsight.evaluation.speed.engine import MANY_TARGETS
 from keepsight.evaluation.speed.footage import clip
 from keepsight.evaluation.speed.load import Load, LoadGenerator, Transport
 from keepsight.evaluation.speed.plan import Figures, Part, Plan, Table
-from keepsight.evaluation.speed.subject import Contender, Subject, whole_job
+from keepsight.evaluation.speed.subject import Subject, whole_job
 from keepsight.evaluation.speed.timing import Lap, Timing, Turn, race, repeated
 from keepsight.results import Search
 from keepsight.server.process import ServerProcess
 from keepsight.settings import Settings
+from keepsight.trackers.on_engine import EngineTracker
 
 _STAGES = "decode", "queue", "infer", "reply"
 _TRIALS = 4
@@ -182,7 +183,7 @@ def ceiling(settings: Settings, plan: Plan) -> Iterator[Table]:
 
 def _pipelined(subject: Subject, rig: Rig) -> Load:
     # One batch in the engine, and the next on its way.
-    wanted = max(4, 2 * subject.ours.tracker.info.max_batch)
+    wanted = max(4, 2 * subject.ours.info.max_batch)
     return Load(in_flight=min(wanted, rig.settings.max_session_queue))
 
 
@@ -210,11 +211,11 @@ def _compare(
 
 def _eager_turn(subject: Subject, load: Load) -> Turn:
     search = subject.settings.search
-    return repeated(whole_job(subject.eager.tracker, search, load.size, load.targets))
+    return repeated(whole_job(subject.eager, search, load.size, load.targets))
 
 
-def _start_eager(make: Callable[[], Contender], search: Search) -> Figures:
-    whole_job(make().tracker, search, "720p", 1)()
+def _start_eager(make: Callable[[], EngineTracker], search: Search) -> Figures:
+    whole_job(make(), search, "720p", 1)()
     return _memory(os.getpid())
 
 

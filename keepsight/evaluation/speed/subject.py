@@ -4,24 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import cycle
-from typing import NamedTuple
 
 from keepsight.boxes import Box, Pixels
 from keepsight.evaluation.speed.footage import clip, decode
-from keepsight.export.engines import open_engine
 from keepsight.models.catalogue import BUNDLED, Model, find_model
 from keepsight.results import Search
-from keepsight.runtime.base import Engine
 from keepsight.settings import Settings
-from keepsight.trackers.base import Job, ModelInfo, Tracker
-from keepsight.trackers.tact.tracker import TactTracker
-
-
-class Contender(NamedTuple):
-    """A tracker, and the engine under it."""
-
-    tracker: Tracker
-    engine: Engine
+from keepsight.trackers.base import Job, ModelInfo, Tracker, usual_search
+from keepsight.trackers.loading import load_tracker, make_tracker
+from keepsight.trackers.on_engine import EngineTracker
 
 
 @dataclass(frozen=True)
@@ -30,12 +21,12 @@ class Subject:
 
     settings: Settings
     """What a server needs to serve the same."""
-    ours: Contender
-    make_eager: Callable[[], Contender]
+    ours: EngineTracker
+    make_eager: Callable[[], EngineTracker]
     """Can be sent to another process."""
 
     @cached_property
-    def eager(self) -> Contender:
+    def eager(self) -> EngineTracker:
         """The baseline."""
         return self.make_eager()
 
@@ -49,30 +40,21 @@ def open_subject(name: str, settings: Settings) -> Subject:
         weights = settings.cache_dir / "bench" / f"{name}.safetensors"
         write_seeded_weights(name, weights)
     model = find_model(name, weights)
-    engine, backend, precision = open_engine(model, settings)
-    info = ModelInfo(
-        name,
-        model.digest,
-        backend.runtime,
-        precision,
-        backend.device,
-        engine.max_batch,
-        model.manifest.notice,
-    )
+    ours = load_tracker(model, settings)
+    info, search = ours.info, usual_search(ours, settings.search)
     # What `auto` chose, or the server would first try again whatever failed here.
-    chosen = {"model": (name,), "weights": weights, "runtime": info.runtime, "precision": precision}
-    settings = settings.model_copy(update=chosen)
-    ours = Contender(TactTracker(model, engine, info, settings.lost_below), engine)
+    chosen = {"runtime": info.runtime, "precision": info.precision, "search": search}
+    settings = settings.model_copy(update={"model": (name,), "weights": weights, **chosen})
     return Subject(settings, ours, partial(_eager, model, info, settings))
 
 
-def _eager(model: Model, info: ModelInfo, settings: Settings) -> Contender:
+def _eager(model: Model, info: ModelInfo, settings: Settings) -> EngineTracker:
     from keepsight.evaluation.speed.networks import eager_functions
     from keepsight.runtime.eager import EagerEngine
 
     device = "cpu" if info.runtime == "cpu" else f"cuda:{settings.device}"
     engine = EagerEngine(eager_functions(model, device), [info.max_batch], device)
-    return Contender(TactTracker(model, engine, info, settings.lost_below), engine)
+    return make_tracker(model, engine, info, settings.lost_below)
 
 
 class Follower:

@@ -8,6 +8,9 @@ CANVAS = (400, 666)
 WINDOW = (192, 192)
 """The same for the zoomed window that `auto` search follows a target in."""
 
+GLIMPSE, GLIMPSE_MARGIN = (44, 44), 6
+"""The same for the small picture that it coasts on, and how much of each side is not the box."""
+
 CELL = 16
 """Pixels per cell of the proposal map."""
 
@@ -16,9 +19,6 @@ PYRAMID = (5, 9, 3)
 
 POOLED = 5
 """Side of a pooled candidate."""
-
-PATCH = 8
-"""Side of the target's patch that the aligner matches."""
 
 FILTER_CHANNELS, FILTER_TAPS, FILTER_SAMPLES = 128, 25, 20
 """The online filter's size, and how many windows it remembers."""

@@ -1,21 +1,17 @@
-"""From pixels to the query and search maps: the part of TACT that does not depend on the target."""
+"""TACT's ResNet."""
 
 from typing import Any
 
 import timm
-import torch
-from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from keepsight.models.layers import Standardise
 from keepsight.models.tact.architecture import Architecture
 
 
 class Backbone(nn.Module):
     """A torchvision-layout ResNet. `trunk` stays frozen in training; `top` is fine-tuned."""
-
-    mean: Tensor
-    deviation: Tensor
 
     def __init__(self, architecture: Architecture, *, pretrained: bool) -> None:
         super().__init__()
@@ -28,12 +24,11 @@ class Backbone(nn.Module):
                 module.stride = (1, 1)
         widths = [stage["num_chs"] for stage in resnet.feature_info]
         self.channels: list[int] = [widths[3], widths[2]] if architecture.fine else [widths[4]]
-        for name, values in (("mean", IMAGENET_DEFAULT_MEAN), ("deviation", IMAGENET_DEFAULT_STD)):
-            self.register_buffer(name, 255 * torch.tensor(values)[:, None, None], persistent=False)
+        self.standardise = Standardise()
 
     def trunk(self, image: Tensor) -> list[Tensor]:
         """RGB uint8 [B, H, W, 3] to `layer3`'s output, then `layer2`'s if the variant uses it."""
-        pixels = (image.to(self.mean.dtype).permute(0, 3, 1, 2) - self.mean) / self.deviation
+        pixels = self.standardise(image)
         stem = F.max_pool2d(self.bn1(self.conv1(pixels)).relu(), 3, stride=2, padding=1)
         fine = self.layer2(self.layer1(stem))
         return [self.layer3(fine), fine][: len(self.channels)]
@@ -44,18 +39,3 @@ class Backbone(nn.Module):
 
     def forward(self, image: Tensor) -> list[Tensor]:
         return self.top(self.trunk(image))
-
-
-class Projection(nn.Module):
-    """One 1x1 convolution over all the backbone's levels, at the resolution of the finest."""
-
-    def __init__(self, channels: list[int], width: int) -> None:
-        super().__init__()
-        self.coarse = nn.Conv2d(channels[0], width, 1)
-        self.fine = nn.Conv2d(channels[1], width, 1, bias=False) if channels[1:] else None
-
-    def forward(self, levels: list[Tensor]) -> Tensor:
-        projected: Tensor = self.coarse(levels[0])
-        if self.fine is not None:
-            projected = F.interpolate(projected, scale_factor=2.0) + self.fine(levels[1])
-        return projected

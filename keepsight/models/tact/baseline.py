@@ -7,7 +7,9 @@ from torchvision import ops
 
 def use_torchvision_ops(network: nn.Module) -> None:
     """Make one network call torchvision's kernels, which cannot be exported."""
-    vars(network).update(roi_align=roi_align, suppress=suppress)
+    for module in network.modules():
+        if hasattr(module, "roi_align"):
+            vars(module).update(roi_align=roi_align, suppress=suppress)
 
 
 def roi_align(features: Tensor, boxes: Tensor, size: int, stride: int) -> Tensor:

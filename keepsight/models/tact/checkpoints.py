@@ -1,4 +1,4 @@
-"""TACT's weights in and out of the network: our own files, and the authors' checkpoints."""
+"""TACT's weights into the network: our own files, and the authors' checkpoints."""
 
 import codecs
 import pickle
@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from keepsight.errors import WeightsError
+from keepsight.models.stored import fill, load_tensors, stored_state
 from keepsight.models.tact.architecture import Architecture
 from keepsight.models.tact.network import Tact
-from keepsight.models.weights import Manifest, is_safetensors, read_tensors, write_weights
+from keepsight.models.weights import is_safetensors
 
 # Our name for each part, and the authors'. Their files also hold second names for the towers.
 _AUTHORS_NAMES = {
@@ -59,45 +59,17 @@ _AUTHORS_NAMES = {
 def load_network(architecture: Architecture, path: Path) -> Tact:
     """The network with the weights in `path`. Nothing in the file is executed."""
     network = Tact(architecture).requires_grad_(False)
-    wanted = _stored_state(network)
-    found: Mapping[str, Any]
     if is_safetensors(path):
-        found = {name: torch.from_numpy(array) for name, array in read_tensors(path).items()}
-        names = {name: name for name in wanted}
-    else:
-        found = _read_authors_file(path)
-        names = {
-            name: theirs for name in wanted if (theirs := _authors_name(name, architecture, path))
-        }
-    for name, stored in names.items():
-        tensor = found.get(stored)
-        if not isinstance(tensor, Tensor) or tensor.shape != wanted[name].shape:
-            holds = (
-                f"has shape {list(tensor.shape)}" if isinstance(tensor, Tensor) else "is missing"
-            )
-            raise WeightsError(
-                f"{path} does not fit {architecture.name}: tensor {stored} {holds}, where shape "
-                f"{list(wanted[name].shape)} is needed. Check that --model matches the file"
-            )
-        if not tensor.isfinite().all():
-            raise WeightsError(f"{path} is damaged: tensor {stored} holds NaN or infinity")
-        wanted[name].copy_(tensor)
+        load_tensors(network, path, architecture.name)
+        return network
+    found = _read_authors_file(path)
+    wanted = {
+        theirs: tensor
+        for name, tensor in stored_state(network).items()
+        if (theirs := _authors_name(name, architecture, path))
+    }
+    fill(wanted, found, path, architecture.name)
     return network
-
-
-def save_network(network: Tact, path: Path, manifest: Manifest) -> None:
-    """Write the network's weights, the kernels in half precision."""
-    tensors = {
-        name: (tensor.half() if tensor.ndim > 1 else tensor).cpu().contiguous().numpy()
-        for name, tensor in _stored_state(network).items()
-    }
-    write_weights(path, tensors, manifest)
-
-
-def _stored_state(network: Tact) -> dict[str, Tensor]:
-    return {
-        name: value for name, value in network.state_dict().items() if value.is_floating_point()
-    }
 
 
 def _authors_name(name: str, architecture: Architecture, path: Path) -> str | None:

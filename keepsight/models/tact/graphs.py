@@ -1,21 +1,20 @@
 """TACT cut into graphs: once per picture, once per target, and once per target and picture."""
 
-from collections.abc import Callable
 from functools import cache, partial
-from inspect import signature
 
 import torch
 from torch import Tensor
 
 from keepsight.models import probes
-from keepsight.models.blueprint import Blueprint, Graph, TensorFunction, Tensors
-from keepsight.models.tact import window
+from keepsight.models.blueprint import Blueprint, Graph, Tensors
+from keepsight.models.tact import glimpse, window
 from keepsight.models.tact.architecture import (
     CANVAS,
     CELL,
     FILTER_CHANNELS,
     FILTER_SAMPLES,
     FILTER_TAPS,
+    GLIMPSE,
     WINDOW,
 )
 from keepsight.models.tact.network import Tact
@@ -75,28 +74,27 @@ def blueprint(network: Tact) -> Blueprint:
     """The graphs that serve `network`."""
     on_frame, on_window = (cache(partial(_probe, network, canvas)) for canvas in (CANVAS, WINDOW))
 
-    def graph(function: TensorFunction, known: Callable[[], Tensors]) -> Graph:
-        # A function's parameters name its inputs; those with a default are its choices.
-        _, *parameters = signature(function).parameters.values()
-        inputs = [each.name for each in parameters if each.default is each.empty]
-        return Graph(
-            function,
-            lambda: {name: known()[name] for name in inputs},
-            heavy=function is features,
-            choices=tuple(each.name for each in parameters if each.name not in inputs),
-        )
-
+    on_glimpse = cache(partial(_probe_glimpse, network))
+    graph = partial(Graph.of, choices=("context_boxes", "candidates"))
     graphs = {
-        "frame_features": graph(features, on_frame),
+        "frame_features": graph(features, on_frame, heavy=True),
         "frame_enrol": graph(partial(enrol, CANVAS), on_frame),
         "frame_match": graph(match, on_frame),
-        "window_features": graph(features, on_window),
+        "window_features": graph(features, on_window, heavy=True),
         "window_enrol": graph(partial(enrol, WINDOW), on_window),
         "window_locate": graph(window.locate, on_window),
         "window_fit": graph(window.fit, on_window),
         "window_learn": graph(window.learn, on_window),
+        "glimpse_grey": graph(glimpse.grey, on_glimpse),
+        "glimpse_compare": graph(glimpse.compare, on_glimpse),
     }
     return Blueprint(network, graphs, network.backbone)
+
+
+def _probe_glimpse(network: Tact) -> Tensors:
+    image = probes.pictures(GLIMPSE)[0]
+    grey = glimpse.grey(network, image)["grey"]
+    return {"image": image, "grey": grey, "earlier": grey.roll((2, -3), (1, 2))}
 
 
 @torch.no_grad()

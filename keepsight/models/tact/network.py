@@ -10,25 +10,19 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from keepsight.models import ops
-from keepsight.models.tact.aligner import (
-    PATCH_MARGIN,
-    REGION,
-    REGION_MARGIN,
-    Aligner,
-    Alignment,
-    grow,
-)
+from keepsight.models.aligner import PATCH_MARGIN, Aligner, grow
+from keepsight.models.layers import Projection
+from keepsight.models.sizes import PATCH
 from keepsight.models.tact.architecture import (
     CANDIDATE_OVERLAP,
     CELL,
     CONTEXT_BOXES,
     CONTEXT_OVERLAP,
-    PATCH,
     POOLED,
     PYRAMID,
     Architecture,
 )
-from keepsight.models.tact.backbone import Backbone, Projection
+from keepsight.models.tact.backbone import Backbone
 from keepsight.models.tact.heads import Classifier, ContextEmbedding, Proposer
 
 
@@ -134,16 +128,8 @@ class Tact(nn.Module):
         return log_odds, refined
 
     def patch(self, query: Tensor, box: Tensor) -> Tensor:
-        """The target in `box` [B, 4] with a little of its surroundings, for `align`."""
+        """The target in `box` [B, 4] with a little of its surroundings, for the aligner."""
         return self.pool(query, grow(box, PATCH_MARGIN)[:, None], PATCH)[:, 0]
-
-    def align(self, search: Tensor, patch: Tensor, boxes: Tensor) -> Alignment:
-        """Fit the target's box near each of the rough `boxes` [B, N, 4], as B·N rows."""
-        assert self.aligner is not None
-        regions = self.pool(search, grow(boxes, REGION_MARGIN), REGION).flatten(0, 1)
-        patches = patch[:, None].expand(-1, boxes.shape[1], -1, -1, -1).flatten(0, 1)
-        alignment: Alignment = self.aligner(patches, regions, boxes.flatten(0, 1))
-        return alignment
 
 
 def cell_centres(cells: Tensor) -> tuple[Tensor, Tensor]:

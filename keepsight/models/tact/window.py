@@ -34,7 +34,7 @@ def fit(
 ) -> Tensors:
     """A tight box from a rough one, and the log-odds that it holds the first frame's target."""
     if network.aligner is not None:
-        box = network.align(search, patch, box[:, None]).box
+        box = network.aligner(search, patch, box[:, None]).box
     log_odds, refined = network.refine(search, target, box[:, None], context)
     return {"fitted": refined[:, 0] if network.aligner is None else box, "log_odds": log_odds}
 
@@ -63,7 +63,7 @@ def learn(
     """
     pyramids = torch.stack([first_pyramid, pyramid, network.pyramid(query, box)], 1)
     patches = torch.stack([first_patch, patch, network.patch(query, box)], 1)
-    packed = torch.where(slot[..., None, None, None] > 0, _sample(network, search), samples.float())
+    packed = online_filter.replace(samples, slot, _sample(network, search))
     centres = (boxes[..., :2] + boxes[..., 2:] - CELL) / (2 * CELL)
     return {
         "next_pyramid": (shares[:, :1] @ pyramids.flatten(2)).reshape(pyramid.shape),

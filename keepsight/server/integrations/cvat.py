@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 from fastapi import APIRouter, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -67,7 +67,9 @@ async def track_for_cvat(
                 raise BadBoxError(f"track {at} has neither a shape to start from nor a state")
             new[at] = shape
 
-    search = next((state.search for state in states.values()), settings.search)
+    served = (each.search for each in service.models() if each.name == model or not model)
+    usual = cast(Search, next(served, settings.search))
+    search = next((state.search for state in states.values()), usual)
     frame = Frame(call.image, [Box.from_corners(*shape) for shape in new.values()])
     targets = [state.target for state in states.values()]
     result, dumped = await service.track_states(frame, targets, model, search)

@@ -13,7 +13,7 @@ from keepsight.models.tact.architecture import (
     WINDOW,
 )
 from keepsight.runtime.base import Crop, Row
-from keepsight.trackers.geometry import to_canvas, to_frame, window
+from keepsight.trackers.geometry import centre, side, to_canvas, to_frame, viewed_size, window
 from keepsight.trackers.routines import Call, Frame, Look, Routine
 
 CELLS = (WINDOW[0] // CELL, WINDOW[1] // CELL)
@@ -51,20 +51,9 @@ class Evidence(NamedTuple):
     context: Row
 
 
-def side(corners: Floats) -> float:
-    """The side of a square as large as the box."""
-    return float(np.sqrt((corners[2] - corners[0]) * (corners[3] - corners[1])))
-
-
-def centre(corners: Floats) -> Floats:
-    """The middle of boxes [..., 4]."""
-    return (corners[..., :2] + corners[..., 2:]) / 2
-
-
 def look(frame: Frame, corners: Floats, zoom: float = 1.0) -> Routine[View]:
     """The window round a box."""
-    # A very thin box must still fit with room to move.
-    size = max(side(corners), (corners[2:] - corners[:2]).max() / 2.4, 4)
+    size = viewed_size(corners)
     crop = window(frame.width, frame.height, centre(corners), zoom * TARGET_SIDE / size, WINDOW)
     return View(crop, (yield Look("window_features", crop, ("query", "search"))), size)
 

@@ -2,16 +2,19 @@
 
 import numpy as np
 
-from keepsight.boxes import Box
+from keepsight.boxes import Box, Floats
 from keepsight.models.weights import Calibration
 from keepsight.runtime.base import Row
 from keepsight.trackers.base import Sighting
+from keepsight.trackers.geometry import centre, side
 from keepsight.trackers.routines import Frame, Routine
-from keepsight.trackers.tact import appearance, full
-from keepsight.trackers.tact.appearance import centre, side
+from keepsight.trackers.tact import appearance, coasting, full
 from keepsight.trackers.tact.candidates import Candidate, examine, sigmoid
+from keepsight.trackers.tact.coasting import Anchor
 from keepsight.trackers.tact.look_alike import LookAlike
 from keepsight.trackers.tact.track import Track
+
+_COAST_ABOVE = 1.0
 
 
 class AutoSearch:
@@ -27,7 +30,7 @@ class AutoSearch:
         template = yield from full.enrol(frame, box)
         known = yield from appearance.enrol(frame, track.corners(frame))
         state = {**known, **{f"frame_{name}": value for name, value in template.items()}}
-        return Sighting(_with(state, track, LookAlike()), box, 1.0)
+        return Sighting(_with({**state, **coasting.adrift()}, track, LookAlike()), box, 1.0)
 
     def follow(self, frame: Frame, state: Row, gap: float) -> Routine[Sighting]:
         """Find it in a later frame, `gap` usual intervals after the last."""
@@ -40,6 +43,13 @@ class AutoSearch:
         """`follow`, and what the score was worked out from."""
         last, frames = Track(*state["track"].tolist()), max(gap, 1)
         twin = LookAlike(*state["look_alike"].tolist()).faded()
+        held = Anchor(*state["anchor"].tolist())
+        moved = yield from coasting.coast(frame, held, state["glimpse"], gap)
+        if moved is not None:
+            state = {**state, "anchor": np.array(held._replace(frames_left=held.frames_left - 1))}
+            state = _with(state, last.coasted(frame, moved), twin)
+            return self._report(frame, state, moved, held.evidence, held.target_log_odds)
+
         found = yield from examine(
             frame,
             state,
@@ -68,14 +78,21 @@ class AutoSearch:
             state = yield from appearance.learn(state, found.view, corners, int(track.lessons))
             track = track.taught()
 
-        # Confidence that comes after a spell of doubt counts for less.
-        evidence = found.confidence - 2 * (1 - last.belief)
-        log_odds = found.target_log_odds
+        evidence = last.evidence(frame, found)
+        anchored: Row = {"anchor": np.array(Anchor())}
+        if evidence > _COAST_ABOVE:
+            anchored = yield from coasting.anchor(frame, corners, evidence, found.target_log_odds)
+        state = _with({**state, **anchored}, track, twin)
+        return self._report(frame, state, corners, evidence, found.target_log_odds)
+
+    def _report(
+        self, frame: Frame, state: Row, corners: Floats, evidence: float, log_odds: float
+    ) -> tuple[Sighting, float]:
         if self._calibration:
             log_odds = self._calibration.slope * evidence + self._calibration.bias
         score = float(sigmoid(log_odds))
-        seen = box if score >= self._lost_below else None
-        return Sighting(_with(state, track, twin), seen, score), evidence
+        box = Box.from_corners(*corners).clipped(frame.width, frame.height)
+        return Sighting(state, box if score >= self._lost_below else None, score), evidence
 
 
 def _with(state: Row, track: Track, twin: LookAlike) -> Row:

@@ -6,9 +6,10 @@ import numpy as np
 
 from keepsight.boxes import Floats
 from keepsight.runtime.base import Row
+from keepsight.trackers.geometry import centre
 from keepsight.trackers.routines import Frame, Routine
 from keepsight.trackers.tact import appearance
-from keepsight.trackers.tact.appearance import View, centre
+from keepsight.trackers.tact.appearance import View
 
 _FILTER_SHARE = 0.6
 """The online filter's say in which cell wins. TACT's first stage has the rest."""

@@ -2,22 +2,21 @@
 
 import numpy as np
 
+from keepsight.models.sizes import PATCH
 from keepsight.models.tact.architecture import (
     FILTER_CHANNELS,
     FILTER_SAMPLES,
     FILTER_TAPS,
-    PATCH,
+    GLIMPSE,
     POOLED,
     PYRAMID,
     Architecture,
 )
 from keepsight.trackers.states import Layout
 from keepsight.trackers.tact.appearance import CELLS
+from keepsight.trackers.tact.coasting import Anchor
 from keepsight.trackers.tact.look_alike import LookAlike
 from keepsight.trackers.tact.track import Track
-
-ON_HOST = ("track", "look_alike", "boxes")
-"""Python reads these. The others only ever go into graphs, and stay on the device."""
 
 
 def layouts(architecture: Architecture) -> list[Layout]:
@@ -34,6 +33,8 @@ def layouts(architecture: Architecture) -> list[Layout]:
         "samples": (np.uint8, (FILTER_SAMPLES, FILTER_CHANNELS, *CELLS)),
         "boxes": (np.float32, (FILTER_SAMPLES, 4)),
         "track": (np.float64, (len(Track._fields),)),
+        "glimpse": (np.float32, GLIMPSE),
+        "anchor": (np.float64, (len(Anchor._fields),)),
         "look_alike": (np.float64, (len(LookAlike._fields),)),
     }
     return [{"pyramid": pyramid, "target": target}, auto]

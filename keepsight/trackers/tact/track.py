@@ -4,11 +4,12 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from keepsight.boxes import Box, Floats
 from keepsight.errors import InvalidInputError
+from keepsight.trackers.geometry import centre, from_shares, is_possible, to_shares
 from keepsight.trackers.routines import Frame
-from keepsight.trackers.tact.appearance import centre
 from keepsight.trackers.tact.candidates import Candidate, sigmoid
 
 # Thresholds on a candidate's `confidence`, which is in log-odds.
@@ -31,6 +32,8 @@ _UNSTEADY_DROP, _UNSURE_DROP = 0.8, 1.3
 
 A sudden fall is the sign of an occlusion, or of a box that is taking in a neighbour.
 """
+_BACK_ABOVE, _PEEKING_RATE = 0.3, 0.01
+"""The belief at which a lost target counts as back, and how fast a mere part of it earns that."""
 _REACH, _RESIZE_RATE, _SHAPE_PULL = 0.9, 0.5, 0.06
 
 
@@ -60,14 +63,12 @@ class Track(NamedTuple):
 
     def check(self) -> None:
         """Refuse values that tracking cannot have produced."""
-        in_frame = all(-0.5 <= share <= 1.5 for share in self[:2]) and max(self[2:4]) <= 1.001
-        if not in_frame or min(self[2:5]) < 1e-6 or min(self[5:10]) < 0:
+        if not is_possible(self[:4]) or self.first_aspect < 1e-6 or min(self[5:10]) < 0:
             raise InvalidInputError("the target state holds an impossible position")
 
     def corners(self, frame: Frame) -> Floats:
         """The last box, in pixels. It may reach past the frame's edge."""
-        middle, size = np.reshape(self[:4], (2, 2)) * (frame.width, frame.height)
-        return np.concatenate([middle - size / 2, middle + size / 2])
+        return from_shares(self[:4], frame.width, frame.height)
 
     def reach(self, frames: float) -> float:
         """How far the target may have moved in `frames` usual intervals, in its own sizes."""
@@ -89,7 +90,7 @@ class Track(NamedTuple):
         # A box that has taken in a neighbour is as stable as the right one, unless something pulls.
         size *= (self.first_aspect * size[1] / size[0]) ** (_SHAPE_PULL * np.array([0.5, -0.5]))
         # A target that is leaving the frame is not shrinking.
-        at_start, at_end = found.corners[:2] < 0.06 * old, found.corners[2:] > limit - 0.06 * old
+        at_start, at_end = _at_edges(frame, found.corners, old)
         leaving = (at_start != at_end) & (size < old)
         size = np.where(leaving, old * (size / old) ** 0.1, size).clip(2, limit)
         # A fitted box whose size has leapt has a doubtful middle too.
@@ -106,8 +107,10 @@ class Track(NamedTuple):
         if bool(doubted) != bool(self.doubted):
             until_search = _FIRST_SEARCH if doubted else _SURVEY_EVERY
         drift = 0 if doubted else 0.04 * (found.target_log_odds - self.usual_log_odds)
+        change = float(sigmoid(found.confidence)) - self.belief
+        is_slow = change > 0 and self._is_peeking(frame, found)
         track = self._replace(
-            belief=0.8 * self.belief + 0.2 * float(sigmoid(found.confidence)),
+            belief=self.belief + change * (_PEEKING_RATE if is_slow else 0.2),
             doubted=doubted,
             until_search=max(0, until_search - frames),
             until_lesson=max(0, self.until_lesson - (3 if found.response < _HURRY_BELOW else 1)),
@@ -116,6 +119,14 @@ class Track(NamedTuple):
         stride = min(1, max(0, 2 * found.distance - 1))
         moves = found.confidence > _STEP_ABOVE + stride * (_STRIDE_ABOVE - _STEP_ABOVE)
         return track._at(frame, corners) if moves else track
+
+    def evidence(self, frame: Frame, found: Candidate) -> float:
+        """What the next frame's score is made from. Confidence after doubt counts for less."""
+        return found.confidence - (3.5 if self._is_peeking(frame, found) else 2) * (1 - self.belief)
+
+    def coasted(self, frame: Frame, corners: Floats) -> "Track":
+        """After a frame that the network was spared."""
+        return self._at(frame, corners)._replace(until_search=max(0, self.until_search - 1))
 
     def searched(self) -> "Track":
         """After a search of the whole frame."""
@@ -128,12 +139,28 @@ class Track(NamedTuple):
     def may_learn(self, found: Candidate) -> bool:
         """Whether a lesson is due, and this sighting is sure enough to be one."""
         is_usual = found.target_log_odds > self.usual_log_odds - _UNSURE_DROP
-        return not self.until_lesson and found.confidence > _LEARN_ABOVE and is_usual
+        return (
+            not self.until_lesson
+            and found.confidence > _LEARN_ABOVE
+            and is_usual
+            and self.belief > _BACK_ABOVE
+        )
 
     def taught(self) -> "Track":
         """After a lesson."""
         return self._replace(until_lesson=_LEARN_EVERY, lessons=(self.lessons + 1) % 100_000)
 
+    def _is_peeking(self, frame: Frame, found: Candidate) -> bool:
+        """Something cut off by the frame's edge is weak proof that a lost target has come back."""
+        edges = _at_edges(frame, found.corners, found.corners[2:] - found.corners[:2])
+        return self.belief < _BACK_ABOVE and bool(np.any(edges))
+
     def _at(self, frame: Frame, corners: Floats) -> "Track":
-        x0, y0, x1, y1 = (corners / ((frame.width, frame.height) * 2)).tolist()
-        return self._replace(x=(x0 + x1) / 2, y=(y0 + y1) / 2, width=x1 - x0, height=y1 - y0)
+        return Track(*to_shares(corners, frame.width, frame.height), *self[4:])
+
+
+def _at_edges(frame: Frame, corners: Floats, size: Floats) -> tuple[NDArray[np.bool_], ...]:
+    """Whether a box touches the frame's left and top, and its right and bottom."""
+    return corners[:2] < 0.06 * size, corners[2:] > np.array(
+        (frame.width, frame.height)
+    ) - 0.06 * size

@@ -12,7 +12,7 @@ from keepsight.runtime.base import Engine
 from keepsight.trackers.routines import Frame, run_together
 from keepsight.trackers.tact.auto import AutoSearch
 from keepsight.trackers.tact.candidates import sigmoid
-from keepsight.training.absences import with_absences
+from keepsight.training.tact.absences import with_absences
 
 _ON_TARGET, _OFF_TARGET = 0.3, 0.1
 
@@ -25,7 +25,7 @@ def observe(engine: Engine, sequences: Sequence[LabelledSequence]) -> Iterator[F
         other = next(sequences[index - max(1, len(sequences) // 2)].frames())
         state, rows = None, []
         for pixels, truth in with_absences(sequence, other, rng):
-            frame = Frame(engine.upload(pixels), pixels.shape[1], pixels.shape[0])
+            frame = Frame(engine.upload(pixels))
             if state is not None:
                 following = search.follow_with_evidence(frame, state, gap=1)
                 [((state, box, _), evidence)] = run_together(engine, [(frame, following)])

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from keepsight.models.ops import overlap
-from keepsight.models.tact.aligner import Alignment
 from keepsight.models.tact.network import Proposals, Tact, cell_centres
+from keepsight.training.box_losses import alignment_losses, jitter, weighted_mean
 from keepsight.training.replay import Pairs
 
 _POSITIVE, _NEGATIVE = 0.5, 0.4
@@ -40,7 +40,8 @@ def measure(
     truth = pairs.box[:, None]
     present = pairs.box[:, 2] > 0
     proposed = network.select(proposals, 0.5, _PROPOSED)
-    jittered = _jitter(pairs, proposed, generator)
+    around = torch.where(present[:, None], pairs.box, proposed[:, 0])
+    jittered = jitter(around, torch.linspace(0.04, 0.2, _JITTERED), pairs.canvas, generator)
     boxes = torch.cat([proposed, jittered], 1)
     log_odds, refined = network.refine(search, target, boxes, context)
     before, after = overlap(boxes, truth), overlap(refined, truth)
@@ -52,20 +53,14 @@ def measure(
     measured = {
         **_proposal_losses(proposals, truth, present),
         "classify": 2 * (focal(log_odds, label) * judged).sum() / positive.sum().clamp(min=1),
-        "refine": 2 * _mean(1 - after, near * before),
-        "proposal_iou": _mean(before[:, 0], present),
-        "iou": _mean(chosen.detach(), present),
+        "refine": 2 * weighted_mean(1 - after, near * before),
+        "proposal_iou": weighted_mean(before[:, 0], present),
+        "iou": weighted_mean(chosen.detach(), present),
     }
     if network.aligner is not None:
-        rough = torch.stack([jittered[:, 3], _overgrown(jittered[:, 1], generator)], 1)
-        aligned = network.align(search, network.patch(query, pairs.query_box), rough)
-        measured |= _alignment_losses(aligned, pairs.box.repeat_interleave(2, 0))
+        patch = network.patch(query, pairs.query_box)
+        measured |= alignment_losses(network.aligner, search, patch, pairs, generator)
     return measured
-
-
-def total(measured: dict[str, Tensor]) -> Tensor:
-    """The sum of the losses in what `measure` gave."""
-    return torch.stack([value for name, value in measured.items() if "iou" not in name]).sum()
 
 
 def _proposal_losses(proposals: Proposals, truth: Tensor, present: Tensor) -> dict[str, Tensor]:
@@ -81,41 +76,5 @@ def _proposal_losses(proposals: Proposals, truth: Tensor, present: Tensor) -> di
     entropy = focal(proposals.log_odds, positive.float())
     return {
         "propose": (entropy * weight).sum() / (4 * len(truth)),
-        "regress": _mean(1 - overlap(proposals.boxes, truth), share),
+        "regress": weighted_mean(1 - overlap(proposals.boxes, truth), share),
     }
-
-
-def _alignment_losses(aligned: Alignment, truth: Tensor) -> dict[str, Tensor]:
-    present = truth[:, 2] > 0
-    size = (truth[:, 2:] - truth[:, :2]).repeat(1, 2).clamp(min=1)
-    inside = ((aligned.cells > truth[:, :2, None]) & (aligned.cells < truth[:, 2:, None])).all(1)
-    each_vote = ((aligned.votes - truth[..., None]).abs() / size[..., None]).mean(1)
-    fit = overlap(aligned.box, truth)
-    error = 1 - fit + ((aligned.box - truth).abs() / size).mean(1)
-    return {
-        "align": 2 * _mean(error, present) + 4 * _mean(each_vote, inside),
-        "aligned_iou": _mean(fit.detach(), present),
-    }
-
-
-def _jitter(pairs: Pairs, proposed: Tensor, generator: torch.Generator) -> Tensor:
-    """Boxes round the truth, or round the best proposal where the target is absent."""
-    around = torch.where(pairs.box[:, 2:3] > 0, pairs.box, proposed[:, 0])[:, None]
-    spread = torch.linspace(0.04, 0.2, _JITTERED)[:, None]
-    noise = (torch.randn(len(around), _JITTERED, 4, generator=generator) * spread).to(around.device)
-    size = around[..., 2:] - around[..., :2]
-    centre = around[..., :2] + size * (0.5 + noise[..., :2])
-    half = size * (1.4 * noise[..., 2:]).exp() / 2
-    limit = around.new_tensor(pairs.canvas[::-1] * 2) - 1
-    return torch.cat([centre - half, centre + half], 2).clamp(min=0).minimum(limit)
-
-
-def _overgrown(boxes: Tensor, generator: torch.Generator) -> Tensor:
-    """Boxes [B, 4] with a side or two pushed out, as when a box has taken in a neighbour."""
-    push = (torch.rand(boxes.shape, generator=generator) * 2.5 - 1.7).relu().to(boxes.device)
-    size = boxes[:, 2:] - boxes[:, :2]
-    return boxes + push * torch.cat([-size, size], 1)
-
-
-def _mean(values: Tensor, weights: Tensor) -> Tensor:
-    return (values * weights).sum() / weights.sum().clamp(min=1e-6)

@@ -4,10 +4,10 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from keepsight.models.tact.architecture import PYRAMID
 from keepsight.models.tact.network import Tact
+from keepsight.training.whitening import whiten
 
 _FINE_EMPHASIS = 0.7
 
@@ -16,22 +16,8 @@ _FINE_EMPHASIS = 0.7
 def start_as_matched_filter(network: Tact, levels: list[Tensor]) -> None:
     """Initialise the heads, given the backbone's output on some training views."""
     width = network.architecture.width
-    gains = torch.cat(
-        [
-            (emphasis / level.std()).expand(level.shape[1])
-            for level, emphasis in zip(levels, (1, _FINE_EMPHASIS), strict=False)
-        ]
-    )
-    stacked = torch.cat([F.interpolate(level, levels[-1].shape[2:]) for level in levels], 1)
-    samples = stacked.permute(1, 0, 2, 3).flatten(1) * gains[:, None]
-    variances, axes = torch.linalg.eigh(samples.cov())
-    whiten = (axes[:, -width:] / variances[-width:].clamp(min=1e-4).sqrt()).T
-    coarse = levels[0].shape[1]
-    for projection in (network.query_projection, network.search_projection):
-        weight = (whiten * gains)[..., None, None]
-        _set(projection.coarse, weight[:, :coarse], -whiten @ samples.mean(1))
-        if projection.fine is not None:
-            projection.fine.weight.copy_(weight[:, coarse:])
+    whiten(network.query_projection, levels, _FINE_EMPHASIS)
+    network.search_projection.load_state_dict(network.query_projection.state_dict())
 
     proposer, classifier = network.proposer, network.classifier
     proposer.kernel_gain.copy_(torch.tensor([2 / side**1.5 for side in PYRAMID]))

@@ -1,6 +1,7 @@
-"""Fits a tight box, given a rough one. This is keepsight's addition, which only `auto` search uses.
+"""Fits a tight box, given a rough one. This is keepsight's addition to both trackers.
 
-TACT's own refinement compares the target and the candidate cell by cell, so it barely sees a shift.
+TACT's own refinement compares the target and the candidate cell by cell, so it barely sees a shift,
+and CapsuleRRT's scale pyramid cannot change a box's shape.
 Here every cell round the rough box is compared with every cell of the target, and votes for where
 the four sides are.
 """
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from keepsight.models.tact.architecture import PATCH
+from keepsight.models import ops
+from keepsight.models.sizes import PATCH
 
 PATCH_MARGIN = 1.35
 """The target's patch, [C, 8, 8], covers this many times its box."""
@@ -19,6 +21,7 @@ REGION, REGION_MARGIN = 14, 1.9
 """The side in cells of the region searched, and how many times the rough box it covers."""
 
 _HIDDEN = 64
+_STRIDE = 8
 
 
 class Alignment(NamedTuple):
@@ -50,6 +53,9 @@ class Aligner(nn.Module):
     patch_grid: Tensor
     region_grid: Tensor
 
+    # The speed baseline swaps this for torchvision's.
+    roi_align = staticmethod(ops.roi_align)
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.register_buffer("patch_grid", _grid(PATCH, PATCH_MARGIN), persistent=False)
@@ -69,7 +75,11 @@ class Aligner(nn.Module):
         self.norm = nn.GroupNorm(8, _HIDDEN)
         self.weigh, self.offset = nn.Conv2d(_HIDDEN, 4, 1), nn.Conv2d(_HIDDEN, 4, 1)
 
-    def forward(self, patch: Tensor, region: Tensor, box: Tensor) -> Alignment:
+    def forward(self, features: Tensor, patch: Tensor, boxes: Tensor) -> Alignment:
+        """Fit the target's box near each of the rough `boxes` [B, N, 4], as B·N rows."""
+        region = self.roi_align(features, grow(boxes, REGION_MARGIN), REGION, _STRIDE).flatten(0, 1)
+        patch = patch[:, None].expand(-1, boxes.shape[1], -1, -1, -1).flatten(0, 1)
+        box = boxes.flatten(0, 1)
         keys, queries = (F.normalize(self.embed(x).flatten(2), dim=1) for x in (patch, region))
         likeness = keys.transpose(1, 2) @ queries
         matched = self.patch_grid @ (likeness * 12 * self.sharpness).softmax(1)

@@ -1,0 +1,1 @@
+"""CapsuleRRT (Ma and Wu, CVPR 2021)."""

@@ -1,0 +1,53 @@
+"""VGG-16's conv4 and conv5, frozen."""
+
+import logging
+from itertools import pairwise
+
+from huggingface_hub import hf_hub_download
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from keepsight.errors import WeightsError
+from keepsight.models.capsulerrt.architecture import VGG
+from keepsight.models.layers import Standardise
+
+log = logging.getLogger(__name__)
+
+_BLOCKS = ((3, 64, 64), (64, 128, 128), (128, 256, 256, 256), (256, 512, 512, 512), (512,) * 4)
+_CONV4_END = 23
+
+
+class Vgg(nn.Module):
+    """RGB uint8 [B, H, W, 3] to conv5_3's and conv4_3's maps. Layers have torchvision's numbers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.standardise = Standardise()
+        layers: list[nn.Module] = []
+        for widths in _BLOCKS:
+            for before, after in pairwise(widths):
+                layers += [nn.Conv2d(before, after, 3, padding=1), nn.ReLU()]
+            layers.append(nn.MaxPool2d(2))
+        self.features = nn.Sequential(*layers[:-1]).requires_grad_(False)
+
+    def load_imagenet(self) -> None:
+        """Take the hub's weights, which are downloaded on first use."""
+        log.info("reading %s; its first use downloads 553 MB", VGG)
+        try:
+            path = hf_hub_download(VGG, "model.safetensors")
+        except Exception as error:
+            # The hub's client lets through whatever its HTTP library raises.
+            raise WeightsError(
+                f"capsulerrt needs {VGG} from the Hugging Face hub, which failed: {error} "
+                "For an offline host, see `keepsight fetch --model capsulerrt`"
+            ) from error
+        with safe_open(path, "pt") as file:
+            self.load_state_dict({name: file.get_tensor(name) for name in self.state_dict()})
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        maps = self.standardise(image)
+        for number, layer in enumerate(self.features):
+            if number == _CONV4_END:
+                conv4 = maps
+            maps = layer(maps)
+        return [maps, conv4]

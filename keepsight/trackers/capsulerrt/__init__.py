@@ -1,0 +1,1 @@
+"""CapsuleRRT's per-target logic."""

@@ -1,0 +1,1 @@
+"""Training and calibration that are particular to TACT."""
