@@ -1,4 +1,4 @@
-"""The bundled model on a GPU, against fp32."""
+"""The bundled models on a GPU, against fp32."""
 
 import os
 from itertools import islice
@@ -24,12 +24,14 @@ pytestmark = [
 _trackers = {}
 
 
-def load(runtime, precision, **options):
+def load(runtime, precision, model="tact", **options):
     """Loaded once, from the user's own engine cache, which the benchmark then finds warm."""
-    if (runtime, precision) not in _trackers:
-        chosen = Settings(runtime=runtime, precision=precision, lost_below=0, **options)
-        _trackers[runtime, precision] = load_trackers(chosen)["tact"]
-    return _trackers[runtime, precision]
+    if (key := (runtime, precision, model)) not in _trackers:
+        chosen = Settings(
+            model=(model,), runtime=runtime, precision=precision, lost_below=0, **options
+        )
+        _trackers[key] = load_trackers(chosen)[model]
+    return _trackers[key]
 
 
 @pytest.fixture
@@ -80,6 +82,13 @@ def assert_alike(found, expected):
 def test_the_boxes_are_those_of_fp32(tracker, reference, runtime, clip, search):
     assert (tracker.info.runtime, tracker.info.precision) == (runtime, "fp16")
     assert_alike(track(tracker, clip, search, 30), track(reference, clip, search, 30))
+
+
+@pytest.mark.usefixtures("vgg")
+def test_capsulerrts_boxes_are_those_of_fp32(runtime, clip):
+    tracker = load(runtime, "fp16", "capsulerrt")
+    reference = load("cuda", "fp32", "capsulerrt", gpu_jpeg=False, batch_sizes=(1,))
+    assert_alike(track(tracker, clip, "auto", 45), track(reference, clip, "auto", 45))
 
 
 def test_frames_decoded_on_the_gpu_track_as_pixels_do(tracker, clip):

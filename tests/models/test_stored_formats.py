@@ -20,7 +20,12 @@ from keepsight.trackers.tact.track import Track
 
 @pytest.mark.parametrize(
     ("name", "checksum"),
-    [("tact", 384365862), ("tact-18", 360015092), ("tact-50", 3628885680), ("capsulerrt", 0)],
+    [
+        ("tact", 384365862),
+        ("tact-18", 360015092),
+        ("tact-50", 3628885680),
+        ("capsulerrt", 1663797096),
+    ],
 )
 def test_a_weights_file_holds_the_tensors_of_its_format(tmp_path, name, checksum):
     manifest = weights.Manifest(model=name, lost_below=0)

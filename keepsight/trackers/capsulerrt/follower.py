@@ -27,11 +27,10 @@ _WRAP = 60_000
 
 _SWEEP_AFTER = 2
 """Doubtful frames in a row, after which each also looks at one other part of the frame."""
-_REACH = 0.9
 _RESIZE_RATE, _SHAPE_PULL, _FITTED_SHARE = 0.4, 0.05, 0.7
 
 
-class Heights(NamedTuple):
+class Thresholds(NamedTuple):
     """How high the response must peak to move the box, to keep the area, and so on."""
 
     move: float
@@ -44,10 +43,12 @@ class Heights(NamedTuple):
     """To resize the box at the full rate."""
     far: float
     """The share of its height that a peak counts for, however far it is from the last box."""
+    reach: float
+    """In target sizes: within this of the last box, a peak counts nearly in full."""
 
 
-_DECODER_HEIGHTS = Heights(move=0.1, keep=0.3, stay=0.5, jump=0.6, sure=0.6, far=0.5)
-_FILTER_HEIGHTS = Heights(move=0.1, keep=0.2, stay=0.2, jump=0.35, sure=0.4, far=0.4)
+_FOR_DECODER = Thresholds(move=0.1, keep=0.3, stay=0.5, jump=0.6, sure=0.6, far=0.5, reach=0.55)
+_FOR_FILTER = Thresholds(move=0.1, keep=0.2, stay=0.2, jump=0.35, sure=0.4, far=0.4, reach=0.9)
 """The filter alone peaks at 0.5 on its target and 0.2 on a rival; the decoder, at 0.7 and 0.45."""
 
 
@@ -83,7 +84,7 @@ class Follower:
 
     def __init__(self, architecture: Architecture, lost_below: float) -> None:
         self._memory = architecture.memory
-        self._above = _DECODER_HEIGHTS if architecture.has("s-caps") else _FILTER_HEIGHTS
+        self._above = _FOR_DECODER if architecture.has("s-caps") else _FOR_FILTER
         self._lost_below = lost_below
 
     def open(self, frame: Frame, box: Box) -> Routine[Sighting]:
@@ -99,7 +100,7 @@ class Follower:
         """Find it in a later frame, `gap` usual intervals after the last."""
         last, size = Track(*state["track"].tolist()), (frame.width, frame.height)
         expected, above = from_shares(last[:4], *size), self._above
-        reach = _REACH * math.sqrt(max(gap, 1) + last.doubted / 5)
+        reach = above.reach * math.sqrt(max(gap, 1) + last.doubted / 5)
         found = yield from self._search(frame, state, expected, reach)
         doubted = last.doubted + 1 if found.height < above.stay else 0
         if doubted > _SWEEP_AFTER:
