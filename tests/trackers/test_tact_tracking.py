@@ -126,9 +126,9 @@ def test_targets_in_one_batch_get_what_they_get_alone(tact, sample_clip):
             assert found.box == (own[step].box and pytest.approx(own[step].box, abs=0.01))
 
 
-def test_a_target_that_only_shifts_spares_the_network_three_frames_in_four(tact, monkeypatch):
-    frames = [np.roll(picture("coffee.png"), (-2 * step, 3 * step), (0, 1)) for step in range(17)]
-    truth = [(165 + 3 * step, 60 - 2 * step, 250, 250) for step in range(17)]
+def test_a_target_that_only_shifts_spares_the_network_four_frames_in_five(tact, monkeypatch):
+    frames = [np.roll(picture("coffee.png"), (-2 * step, 3 * step), (0, 1)) for step in range(20)]
+    truth = [(165 + 3 * step, 60 - 2 * step, 250, 250) for step in range(20)]
     state = follow(tact, start(tact, frames[0], truth[0]), frames[1:5])[-1].state
     graphs, run = [], tact.engine.run
     monkeypatch.setattr(tact.engine, "run", lambda *call: graphs.append(call[0]) or run(*call))
@@ -136,13 +136,13 @@ def test_a_target_that_only_shifts_spares_the_network_three_frames_in_four(tact,
     assert graphs.count("window_features") == 3
     # The frames between the network's move with the picture.
     moves = np.diff([each.box for each in sightings], axis=0)
-    coasted = [each.state["anchor"][-1] < 3 for each in sightings[1:]]
+    coasted = [each.state["anchor"][-1] < 4 for each in sightings[1:]]
     np.testing.assert_allclose(moves[coasted], [(3, -2, 0, 0)] * sum(coasted), atol=1)
 
 
 def test_coasting_stops_at_once_when_the_target_goes(tact, sample_clip, settled):
-    still = follow(tact, settled, [sample_clip[0][20]] * 4)
-    anchored = next(each.state for each in still if each.state["anchor"][-1] == 3)
+    still = follow(tact, settled, [sample_clip[0][20]] * 5)
+    anchored = next(each.state for each in still if each.state["anchor"][-1] == 4)
     assert follow(tact, anchored, [sample_clip[0][120]])[0].box is None
 
 

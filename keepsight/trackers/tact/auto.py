@@ -14,7 +14,8 @@ from keepsight.trackers.tact.coasting import Anchor
 from keepsight.trackers.tact.look_alike import LookAlike
 from keepsight.trackers.tact.track import Track
 
-_COAST_ABOVE = 1.0
+_DOUBT_DISCOUNT = 5.5
+_COAST_ABOVE = 0.3
 
 
 class AutoSearch:
@@ -30,7 +31,10 @@ class AutoSearch:
         template = yield from full.enrol(frame, box)
         known = yield from appearance.enrol(frame, track.corners(frame))
         state = {**known, **{f"frame_{name}": value for name, value in template.items()}}
-        return Sighting(_with({**state, **coasting.adrift()}, track, LookAlike()), box, 1.0)
+        # This frame's features are at hand, so a look-alike is cheapest to find now.
+        here = yield from examine(frame, state, track.corners(frame), track.reach(1))
+        twin = yield from _survey(frame, state, here, LookAlike())
+        return Sighting(_with({**state, **coasting.adrift()}, track, twin), box, 1.0)
 
     def follow(self, frame: Frame, state: Row, gap: float) -> Routine[Sighting]:
         """Find it in a later frame, `gap` usual intervals after the last."""
@@ -62,15 +66,14 @@ class AutoSearch:
         track = last.after(frame, found, corners, frames)
         twin = twin.noting(frame, found.rival_place, found.rival_confidence, unit, found.confidence)
 
-        if not track.until_search:
-            track = track.searched()
-            other = yield from _search_elsewhere(
-                frame, state, found, twin if track.doubted else None
+        if not (track.until_search or track.doubted):
+            track, twin = track.searched(), (yield from _survey(frame, state, found, twin))
+        elif not track.until_search:
+            track, other = (
+                track.searched(),
+                (yield from _search_elsewhere(frame, state, found, twin)),
             )
-            if other and not track.doubted:
-                place = centre(other.corners)
-                twin = twin.noting(frame, place, other.confidence, unit, found.confidence)
-            elif other and other.confidence > max(twin.bar, track.jump_above):
+            if other and other.confidence > max(twin.bar, track.jump_above):
                 found, corners, track = other, other.corners, track.jumped(frame, other.corners)
 
         box = Box.from_corners(*corners).clipped(frame.width, frame.height)
@@ -78,7 +81,8 @@ class AutoSearch:
             state = yield from appearance.learn(state, found.view, corners, int(track.lessons))
             track = track.taught()
 
-        evidence = last.evidence(frame, found)
+        # Confidence that comes after a spell of doubt counts for less.
+        evidence = found.confidence - _DOUBT_DISCOUNT * (1 - last.belief)
         anchored: Row = {"anchor": np.array(Anchor())}
         if evidence > _COAST_ABOVE:
             anchored = yield from coasting.anchor(frame, corners, evidence, found.target_log_odds)
@@ -97,6 +101,14 @@ class AutoSearch:
 
 def _with(state: Row, track: Track, twin: LookAlike) -> Row:
     return {**state, "track": np.array(track, float), "look_alike": np.array(twin, float)}
+
+
+def _survey(frame: Frame, state: Row, found: Candidate, twin: LookAlike) -> Routine[LookAlike]:
+    """Note the best match elsewhere in the frame, while the target is surely `found`."""
+    if other := (yield from _search_elsewhere(frame, state, found, None)):
+        place = centre(other.corners)
+        return twin.noting(frame, place, other.confidence, found.view.unit, found.confidence)
+    return twin
 
 
 def _search_elsewhere(

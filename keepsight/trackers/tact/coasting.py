@@ -11,7 +11,7 @@ from keepsight.runtime.base import Crop, Rectangle, Row, Value
 from keepsight.trackers.geometry import from_shares, to_shares
 from keepsight.trackers.routines import Call, Frame, Look, Routine
 
-MOST_FRAMES = 3
+MOST_FRAMES = 4
 _ALIKE_ABOVE = 0.82
 _SHARE = GLIMPSE_MARGIN / (GLIMPSE[0] - 2 * GLIMPSE_MARGIN)
 """How far a glimpse reaches past the box, in the box's sizes."""

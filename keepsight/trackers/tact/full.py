@@ -9,11 +9,13 @@ from keepsight.trackers.base import Sighting
 from keepsight.trackers.geometry import to_canvas, to_frame, whole_frame
 from keepsight.trackers.routines import Call, Frame, Look, Routine
 
+_BOTH_MAPS = ("query", "search")
+
 
 def enrol(frame: Frame, box: Box) -> Routine[Row]:
     """A target's template: its pyramid and its context target."""
     crop = whole_frame(frame.width, frame.height, CANVAS)
-    maps = yield Look("frame_features", crop, ("query", "search"))
+    maps = yield Look("frame_features", crop, _BOTH_MAPS)
     corners = to_canvas(np.array(box.corners), crop).astype(np.float32)
     return (yield Call("frame_enrol", {**maps, "box": corners}, keep=("pyramid", "target")))
 
@@ -21,8 +23,11 @@ def enrol(frame: Frame, box: Box) -> Routine[Row]:
 def search(frame: Frame, template: Row, count: int) -> Routine[list[tuple[float, Box]]]:
     """The best few candidates, clipped to the frame, with their scores."""
     crop = whole_frame(frame.width, frame.height, CANVAS)
-    maps = yield Look("frame_features", crop, ("search",))
-    found = yield Call("frame_match", {**maps, **template}, read=("scores", "boxes"))
+    enrolled = frame.seen.get(Look("frame_features", crop, _BOTH_MAPS))
+    maps = enrolled or (yield Look("frame_features", crop, ("search",)))
+    found = yield Call(
+        "frame_match", {"search": maps["search"], **template}, read=("scores", "boxes")
+    )
     corners = to_frame(found["boxes"], crop).clip(0, (frame.width, frame.height) * 2)
     # A candidate on the canvas's black padding is no answer.
     scores = np.where((corners[:, 2:] > corners[:, :2]).all(1), found["scores"], -1)

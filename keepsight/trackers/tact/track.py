@@ -49,7 +49,7 @@ class Track(NamedTuple):
     """A running mean of the confidence, as a probability."""
     doubted: float = 0.0
     """Frames in a row without a confident sighting."""
-    until_search: float = 1.0
+    until_search: float = _SURVEY_EVERY
     until_lesson: float = 2.0
     lessons: float = 0.0
     usual_log_odds: float = 1.0
@@ -90,7 +90,7 @@ class Track(NamedTuple):
         # A box that has taken in a neighbour is as stable as the right one, unless something pulls.
         size *= (self.first_aspect * size[1] / size[0]) ** (_SHAPE_PULL * np.array([0.5, -0.5]))
         # A target that is leaving the frame is not shrinking.
-        at_start, at_end = _at_edges(frame, found.corners, old)
+        at_start, at_end = _at_edges(frame, found.corners, 0.06 * old)
         leaving = (at_start != at_end) & (size < old)
         size = np.where(leaving, old * (size / old) ** 0.1, size).clip(2, limit)
         # A fitted box whose size has leapt has a doubtful middle too.
@@ -120,10 +120,6 @@ class Track(NamedTuple):
         moves = found.confidence > _STEP_ABOVE + stride * (_STRIDE_ABOVE - _STEP_ABOVE)
         return track._at(frame, corners) if moves else track
 
-    def evidence(self, frame: Frame, found: Candidate) -> float:
-        """What the next frame's score is made from. Confidence after doubt counts for less."""
-        return found.confidence - (3.5 if self._is_peeking(frame, found) else 2) * (1 - self.belief)
-
     def coasted(self, frame: Frame, corners: Floats) -> "Track":
         """After a frame that the network was spared."""
         return self._at(frame, corners)._replace(until_search=max(0, self.until_search - 1))
@@ -152,15 +148,13 @@ class Track(NamedTuple):
 
     def _is_peeking(self, frame: Frame, found: Candidate) -> bool:
         """Something cut off by the frame's edge is weak proof that a lost target has come back."""
-        edges = _at_edges(frame, found.corners, found.corners[2:] - found.corners[:2])
+        edges = _at_edges(frame, found.corners, 0.2 * (found.corners[2:] - found.corners[:2]))
         return self.belief < _BACK_ABOVE and bool(np.any(edges))
 
     def _at(self, frame: Frame, corners: Floats) -> "Track":
         return Track(*to_shares(corners, frame.width, frame.height), *self[4:])
 
 
-def _at_edges(frame: Frame, corners: Floats, size: Floats) -> tuple[NDArray[np.bool_], ...]:
+def _at_edges(frame: Frame, corners: Floats, within: Floats) -> tuple[NDArray[np.bool_], ...]:
     """Whether a box touches the frame's left and top, and its right and bottom."""
-    return corners[:2] < 0.06 * size, corners[2:] > np.array(
-        (frame.width, frame.height)
-    ) - 0.06 * size
+    return corners[:2] < within, corners[2:] > np.array((frame.width, frame.height)) - within
