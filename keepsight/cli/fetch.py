@@ -31,14 +31,17 @@ def fetch(
     ] = None,
 ) -> None:
     """Fetch what an offline host needs. Run it on that host's kind of system and Python."""
-    from keepsight.models.catalogue import find_architecture
-
     project = source / "pyproject.toml"
     described = tomllib.loads(project.read_text("utf-8")) if project.is_file() else {}
     if described.get("project", {}).get("name") != "keepsight":
         raise InvalidInputError(f"{source.resolve()} is not a checkout of keepsight; pass --source")
-    served = [find_architecture(name) for name in model or []]
-    backbones = {VGG for each in served if isinstance(each, CapsuleArchitecture)}
+    backbones: set[str] = set()
+    if model:
+        # The light client, which may also fetch, cannot import this.
+        from keepsight.models.catalogue import find_architecture
+
+        served = map(find_architecture, model)
+        backbones = {VGG for each in served if isinstance(each, CapsuleArchitecture)}
     if training:
         backbones |= {f"timm/{each.resnet}" for each in ARCHITECTURES.values()}
     extras = "" if extra == "client" else f"[{extra}]"

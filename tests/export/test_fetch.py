@@ -73,6 +73,11 @@ def test_vgg_is_fetched_only_for_the_model_that_needs_it(fetch, tmp_path, monkey
     assert asked == ["timm/vgg16.tv_in1k"]
 
 
+def test_the_light_client_can_fetch(fetch, monkeypatch):
+    monkeypatch.setitem(sys.modules, "keepsight.models.catalogue", None)
+    assert fetch("--extra", "client").exit_code == 0
+
+
 def test_a_package_that_cannot_be_had_is_an_error(fetch):
     with pytest.raises(KeepsightError, match="could not fetch every package"):
         raise fetch().exception
