@@ -12,15 +12,12 @@ from keepsight.models.capsulerrt.architecture import (
     VIEWS,
 )
 from keepsight.runtime.base import Crop, Row
+from keepsight.trackers.memory import Memory
 from keepsight.trackers.routines import Call, Look, Routine
 
-_FIRST = 1 + len(VIEWS)
-"""The first frame's samples, which are never replaced."""
-_FIRST_WEIGHT = 0.25
-_RECENT = 9
-_OLDER = FILTER_SAMPLES - _FIRST - _RECENT
-_OLDER_EVERY = 4
-_FIRST_ROUNDS, _UPDATE_ROUNDS = 2, 2
+_FIRST, _RECENT = 1 + len(VIEWS), 9
+_MEMORY = Memory(_FIRST, _RECENT, older=FILTER_SAMPLES - _FIRST - _RECENT, older_every=4)
+_ROUNDS = 2
 
 
 def look(crop: Crop) -> Routine[Row]:
@@ -43,7 +40,7 @@ def enrol(crop: Crop, box: Floats, memory: tuple[str, ...]) -> Routine[Row]:
         its = yield Call("extract", {"image": views[f"view{number}"]}, keep=("features",))
         moved = (box.reshape(2, 2) - middle) @ np.transpose(linear) + middle
         known = yield from _keep(known, its, moved.ravel(), 1 + number)
-    known = yield from update(known, _FIRST_ROUNDS)
+    known = yield from update(known)
     inputs = {"features": seen["features"], "box": box}
     inputs |= dict([("frame", seen["frame"]), ("kernel", known["kernel"])][: len(memory)])
     first = yield Call("enrol", inputs, keep=("patch", *memory))
@@ -52,19 +49,15 @@ def enrol(crop: Crop, box: Floats, memory: tuple[str, ...]) -> Routine[Row]:
 
 def remember(known: Row, seen: Row, box: Floats, count: int) -> Routine[Row]:
     """Keep an area for the next update. `count` have been kept before it."""
-    era, within = divmod(count, _OLDER_EVERY)
-    slot = (count - era - 1) % _RECENT if within else _RECENT + era % _OLDER
-    return (yield from _keep(known, seen, box, _FIRST + slot))
+    return (yield from _keep(known, seen, box, _MEMORY.slot(count)))
 
 
-def update(known: Row, rounds: int = _UPDATE_ROUNDS) -> Routine[Row]:
+def update(known: Row) -> Routine[Row]:
     """Refit the target's filter to all that it has kept."""
-    weights = known["boxes"].any(1).astype(np.float32)
-    first, later = np.split(weights, [_FIRST])
-    first *= max(1, _FIRST_WEIGHT / (1 - _FIRST_WEIGHT) * later.sum() / _FIRST)
-    for _ in range(rounds):
+    weights = _MEMORY.weights(known["boxes"])
+    for _ in range(_ROUNDS):
         inputs = {name: known[name] for name in ("kernel", "samples", "boxes")}
-        inputs["weights"] = weights / weights.sum()
+        inputs["weights"] = weights
         fitted = yield Call("adapt", inputs, keep=("next_kernel",))
         known = {**known, "kernel": fitted["next_kernel"]}
     return known

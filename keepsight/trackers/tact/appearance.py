@@ -14,18 +14,17 @@ from keepsight.models.tact.architecture import (
 )
 from keepsight.runtime.base import Crop, Row
 from keepsight.trackers.geometry import centre, side, to_canvas, to_frame, viewed_size, window
+from keepsight.trackers.memory import Memory
 from keepsight.trackers.routines import Call, Frame, Look, Routine
 
 CELLS = (WINDOW[0] // CELL, WINDOW[1] // CELL)
 TARGET_SIDE = 52
 """The window is zoomed so that the target is as large as a square of this side."""
 
-# The filter's memory: views of the first frame, which stay; recent frames; and older ones.
 _FIRST_VIEWS = ((1.0, 0.0), (1.0, 0.14), (0.82, -0.1), (1.2, 0.3))
-"""Each one's zoom, and its shift in target sizes."""
-_RECENT = _OLDER = (FILTER_SAMPLES - len(_FIRST_VIEWS)) // 2
-_OLDER_EVERY = 6
-_FIRST_WEIGHT = 0.25
+"""Each view of the first frame's zoom, and its shift in target sizes."""
+_LATER = (FILTER_SAMPLES - len(_FIRST_VIEWS)) // 2
+_MEMORY = Memory(len(_FIRST_VIEWS), recent=_LATER, older=_LATER, older_every=6)
 SHARES = np.array([[0.15, 0.7, 0.15], [0.18, 0.7, 0.12]], np.float32)
 """How much of the first, the current and the new pyramid and patch make the next ones."""
 _UNCHANGED = np.array([[0, 1, 0]] * 2, np.float32)
@@ -103,17 +102,12 @@ def fit(known: Row, view: View, evidence: Evidence, rough: Floats) -> Routine[tu
 
 def learn(known: Row, view: View, corners: Floats, lesson: int) -> Routine[Row]:
     """Take in a window in which the target is surely at `corners`. Lessons count from 0."""
-    era, within = divmod(lesson, _OLDER_EVERY)
-    slot = (lesson - era - 1) % _RECENT if within else _RECENT + era % _OLDER
-    return (yield from _learn(known, view, corners, len(_FIRST_VIEWS) + slot, SHARES))
+    return (yield from _learn(known, view, corners, _MEMORY.slot(lesson), SHARES))
 
 
 def _learn(known: Row, view: View, corners: Floats, slot: int, shares: Floats) -> Routine[Row]:
     boxes = known["boxes"].copy()
     boxes[slot] = _on_canvas(corners, view)
-    weights = boxes.any(1).astype(np.float32)
-    first, later = np.split(weights, [len(_FIRST_VIEWS)])
-    first *= max(1, _FIRST_WEIGHT / (1 - _FIRST_WEIGHT) * later.sum() / len(first))
     inputs = {
         **view.maps,
         **{name: known[name] for name in (*_LEARNED, "first_pyramid", "first_patch")},
@@ -121,7 +115,7 @@ def _learn(known: Row, view: View, corners: Floats, slot: int, shares: Floats) -
         "shares": shares,
         "slot": np.eye(FILTER_SAMPLES, dtype=np.float32)[slot],
         "boxes": boxes,
-        "weights": weights / weights.sum(),
+        "weights": _MEMORY.weights(boxes),
     }
     learned = yield Call("window_learn", inputs, keep=tuple(f"next_{name}" for name in _LEARNED))
     return {**known, "boxes": boxes, **{name: learned[f"next_{name}"] for name in _LEARNED}}
