@@ -195,9 +195,10 @@ def run_example(words, server, folder):
     return subprocess.check_output(arguments, env=environment, text=True, timeout=120)
 
 
-def test_the_node_example(keyed, tmp_path, program, require):
+def test_the_node_example(keyed, tmp_path, program):
     example = ROOT / "examples/node"
-    require((example / "node_modules").is_dir(), "`npm ci` in examples/node")
+    if not (example / "node_modules").is_dir():
+        pytest.skip("needs `npm ci` in examples/node, and so an npm registry")
     sessions = keyed.metric("sessions")
     printed = run_example([program("node"), example / "track.js"], keyed, tmp_path)
     replies = [json.loads(line) for line in printed.splitlines()]
