@@ -46,7 +46,8 @@ class Corpus:
 
     stills: list[list[list[Thing]]] = field(default_factory=list)
     """For each folder, for each picture, its things."""
-    clips: list[Clip] = field(default_factory=list)
+    videos: list[list[Clip]] = field(default_factory=list)
+    """For each folder, its clips."""
 
 
 def read_picture(source: Path | bytes, flags: int = cv2.IMREAD_COLOR_RGB) -> Pixels:
@@ -72,12 +73,13 @@ def load_corpus(stills: Iterable[Path], videos: Iterable[Path]) -> tuple[Corpus,
             if part := [each for each in pictures if _held_out(each[0].picture.stem) == held_out]:
                 corpus.stills.append(part)
     for folder in videos:
-        for sequence in find_sequences(folder):
-            if len((clip := _clip(sequence)).frames) > 1:
-                (validation if _held_out(sequence.name) else training).clips.append(clip)
-    if not training.stills and not training.clips:
+        clips = [(_held_out(each.name), _clip(each)) for each in find_sequences(folder)]
+        for corpus, held_out in ((training, False), (validation, True)):
+            if some := [clip for its, clip in clips if its == held_out and len(clip.frames) > 1]:
+                corpus.videos.append(some)
+    if not training.stills and not training.videos:
         training = validation
-    if not training.stills and not training.clips:
+    if not training.stills and not training.videos:
         raise InvalidInputError("there is nothing to train on; give --stills DIR or --videos DIR")
     return training, validation
 

@@ -16,6 +16,8 @@ from keepsight.training.scenes import Scene
 
 Trunk = Callable[[Tensor], list[Tensor]]
 
+_SCENES_PER_BATCH = 2
+
 
 class Feed(Dataset[tuple[int, Scene]]):
     """Scene number n is the same in every run with one seed, whichever worker makes it."""
@@ -40,7 +42,8 @@ class Feed(Dataset[tuple[int, Scene]]):
     def batches(self, trunk: Trunk, first_step: int) -> Iterator[Pairs]:
         """A batch for each step from `first_step` on."""
         recipe = self._recipe
-        replays, numbers = self._replays(recipe.replay_scenes), first_step * recipe.scenes_per_step
+        fresh = _SCENES_PER_BATCH * recipe.scenes_per_step
+        replays, numbers = self._replays(recipe.replay_scenes), first_step * fresh
         scenes = iter(DataLoader(self, None, sampler=count(numbers), num_workers=recipe.workers))
         for scene in islice(scenes, 2000):
             self._ingest(scene, trunk, replays)
@@ -49,7 +52,7 @@ class Feed(Dataset[tuple[int, Scene]]):
         else:
             raise InvalidInputError("the labelled objects are too small or too hidden to train on")
         for step in count(first_step):
-            for _ in range(recipe.scenes_per_step):
+            for _ in range(fresh):
                 self._ingest(next(scenes), trunk, replays)
             rng = np.random.default_rng([self._seed, step, 1])
             stage = rng.choice(len(replays), p=self._shares)

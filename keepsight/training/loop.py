@@ -56,7 +56,7 @@ class Run:
             with torch.no_grad():
                 course.initialise(course.backbone(torch.cat(self._feed.views(24, stage=0))))
         self._trunk = FrozenTrunk(course.network, course.trunk, self._calibrate())
-        scenes = recipe.validation_scenes if validation.stills or validation.clips else 0
+        scenes = recipe.validation_scenes if validation.stills or validation.videos else 0
         self._validation = Feed(course, validation, seed=0).fixed_batches(self._trunk, scenes)
 
     def train(self, on_step: Callable[[int], None] = lambda _: None) -> Path:

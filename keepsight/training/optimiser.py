@@ -45,7 +45,7 @@ def make_optimisers(network: nn.Module, rate: float) -> list[torch.optim.Optimiz
             (hidden if len(weight) > 4 else read_outs).append(weight)
         else:
             rest.append(weight)
-    groups = [(rest, 1.0), (read_outs, 0.1), (backbone, 0.03)]
+    groups = [(rest, 1.0), (read_outs, 0.1), (backbone, 0.06)]
     optimisers = [
         Muon(hidden, rate),
         torch.optim.AdamW(

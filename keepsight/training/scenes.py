@@ -8,7 +8,7 @@ import numpy as np
 
 from keepsight.boxes import Box, Floats, Pixels
 from keepsight.models.tact.architecture import CANVAS
-from keepsight.training.data import Corpus, Thing, read_picture
+from keepsight.training.data import Clip, Corpus, Thing, read_picture
 from keepsight.training.layers import (
     Layer,
     box_outline,
@@ -41,9 +41,9 @@ class Stage:
 
 
 STAGES = (
-    Stage((224, 224), share=0.6, batch=8, sizes=(38, 84), zoom_spread=0.12, most_pasted=3),
-    Stage((288, 416), share=0.27, batch=6, sizes=(16, 150), zoom_spread=0.22, most_pasted=6),
-    Stage(CANVAS, share=0.13, batch=4, sizes=(14, 230), zoom_spread=0.25, most_pasted=9),
+    Stage((224, 224), share=0.72, batch=8, sizes=(38, 84), zoom_spread=0.12, most_pasted=3),
+    Stage((288, 416), share=0.2, batch=6, sizes=(16, 150), zoom_spread=0.22, most_pasted=6),
+    Stage(CANVAS, share=0.08, batch=4, sizes=(14, 230), zoom_spread=0.25, most_pasted=9),
 )
 """A zoomed window, a cheap stand-in for the full frame, and the full frame itself."""
 
@@ -67,7 +67,7 @@ class Scene:
 class SceneMaker:
     """Makes scenes from a corpus. The same generator state gives the same scene."""
 
-    filmed_share = 0.25
+    filmed_share = 0.35
 
     def __init__(self, corpus: Corpus) -> None:
         self._corpus = corpus
@@ -80,7 +80,7 @@ class SceneMaker:
     def make(self, stage: Stage, rng: np.random.Generator) -> Scene:
         """One scene."""
         corpus = self._corpus
-        filmed = bool(corpus.clips) and (not corpus.stills or rng.random() < self.filmed_share)
+        filmed = bool(corpus.videos) and (not corpus.stills or rng.random() < self.filmed_share)
         kin = None
         if filmed:
             backdrops = self._filmed_backdrop(rng)
@@ -132,8 +132,14 @@ class SceneMaker:
         order = np.argsort(-(np.abs(sizes) ** 0.3) * rng.random(len(things)))
         return [things[index] for index in order[:6]]
 
+    def _clip(self, rng: np.random.Generator) -> Clip:
+        """A folder's share grows with the root of its frames, so no one data set takes over."""
+        folders = self._corpus.videos
+        weights = np.sqrt([sum(len(clip.frames) for clip in folder) for folder in folders])
+        return _pick(folders[rng.choice(len(folders), p=weights / weights.sum())], rng)
+
     def _filmed_backdrop(self, rng: np.random.Generator) -> list[Layer]:
-        clip = _pick(self._corpus.clips, rng)
+        clip = self._clip(rng)
         mirror = rng.random() < 0.5
         colours = rng.permutation(3) if rng.random() < 0.3 else np.arange(3)
         layers = []

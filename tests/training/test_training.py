@@ -60,7 +60,7 @@ def test_masks_voc_yolo_and_video_folders_are_found(corpus):
     things = {still[0].picture.stem: still[0] for still in corpus.stills[0]}
     assert things.keys() == {"masked", "voc", "darknet"}
     assert things["voc"].label == pytest.approx(things["darknet"].label)
-    assert len(corpus.clips[0].frames) == 12
+    assert len(corpus.videos[0][0].frames) == 12
 
 
 def test_unusable_data_is_named(tmp_path):
@@ -126,7 +126,7 @@ def test_the_heads_learn_and_the_trunk_stays_frozen(tmp_path, name):
             optimiser.step()
             optimiser.zero_grad()
     assert losses[-1] < 0.9 * losses[0]
-    trunk = {key for key, _ in network.backbone.named_parameters("backbone") if "layer4" not in key}
+    trunk = {key for key, _ in network.backbone.named_parameters("backbone") if key.split(".")[1] < "layer3"}
     assert untouched == trunk
 
 

@@ -27,15 +27,15 @@ class Backbone(nn.Module):
         self.standardise = Standardise()
 
     def trunk(self, image: Tensor) -> list[Tensor]:
-        """RGB uint8 [B, H, W, 3] to `layer3`'s output, then `layer2`'s if the variant uses it."""
+        """RGB uint8 [B, H, W, 3] to `layer2`'s output."""
         pixels = self.standardise(image)
         stem = F.max_pool2d(self.bn1(self.conv1(pixels)).relu(), 3, stride=2, padding=1)
-        fine = self.layer2(self.layer1(stem))
-        return [self.layer3(fine), fine][: len(self.channels)]
+        return [self.layer2(self.layer1(stem))]
 
     def top(self, levels: list[Tensor]) -> list[Tensor]:
-        """Finish what `trunk` began."""
-        return [self.layer4(levels[0]), *levels[1:]]
+        """Finish what `trunk` began: the last layer's output, then `layer2`'s if it is used."""
+        [fine] = levels
+        return [self.layer4(self.layer3(fine)), fine][: len(self.channels)]
 
     def forward(self, image: Tensor) -> list[Tensor]:
         return self.top(self.trunk(image))

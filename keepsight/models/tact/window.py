@@ -23,7 +23,7 @@ def locate(
     return {
         "cell_log_odds": proposals.log_odds,
         "cell_boxes": proposals.boxes,
-        "response": online_filter.respond(kernel, _sample(network, search)).flatten(1),
+        "response": online_filter.respond(kernel, sample(network, search)).flatten(1),
         "context": network.context(proposals, context_boxes),
         "context_boxes": context_boxes,
     }
@@ -63,15 +63,20 @@ def learn(
     """
     pyramids = torch.stack([first_pyramid, pyramid, network.pyramid(query, box)], 1)
     patches = torch.stack([first_patch, patch, network.patch(query, box)], 1)
-    packed = online_filter.replace(samples, slot, _sample(network, search))
-    centres = (boxes[..., :2] + boxes[..., 2:] - CELL) / (2 * CELL)
+    packed = online_filter.replace(samples, slot, sample(network, search))
     return {
         "next_pyramid": (shares[:, :1] @ pyramids.flatten(2)).reshape(pyramid.shape),
         "next_patch": (shares[:, 1:] @ patches.flatten(2)).reshape(patch.shape),
-        "next_kernel": online_filter.fit(kernel, packed, centres, weights),
+        "next_kernel": online_filter.fit(kernel, packed, in_cells(boxes), weights),
         "next_samples": packed.to(torch.uint8),
     }
 
 
-def _sample(network: Tact, search: Tensor) -> Tensor:
+def in_cells(boxes: Tensor) -> Tensor:
+    """The middles [..., 2] of boxes, on the online filter's map."""
+    return (boxes[..., :2] + boxes[..., 2:] - CELL) / (2 * CELL)
+
+
+def sample(network: Tact, search: Tensor) -> Tensor:
+    """A search map as the online filter takes it, [B, 1, C, H, W]."""
     return online_filter.pack(network.coarse(search)[:, :FILTER_CHANNELS])[:, None]

@@ -27,9 +27,8 @@ class EpisodeMaker(SceneMaker):
 
     def make(self, stage: Stage, rng: np.random.Generator) -> Scene:
         """One scene, with its clips."""
-        clips = self._corpus.clips
-        if clips and rng.random() < (_FOLLOWED_SHARE if self._corpus.stills else 0.7):
-            return _followed(clips[rng.integers(len(clips))], rng)
+        if self._corpus.videos and rng.random() < (_FOLLOWED_SHARE if self._corpus.stills else 0.7):
+            return _followed(self._clip(rng), rng)
         scene = super().make(stage, rng)
         return replace(scene, clips=np.stack([_buffer(_shaken(view, rng)) for view in scene.views]))
 

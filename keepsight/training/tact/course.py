@@ -38,7 +38,9 @@ class TactCourse(Course):
             network = Tact(architecture, pretrained=not resumed)
         self.network = self.checkpointed = network.to(recipe.device)
         self.backbone = network.backbone
-        network.requires_grad_(True).backbone.requires_grad_(False).layer4.requires_grad_(True)
+        network.requires_grad_(True).backbone.requires_grad_(False)
+        for layer in (network.backbone.layer3, network.backbone.layer4):
+            layer.requires_grad_(True)
         self.optimisers = make_optimisers(network, recipe.rate)
 
     def trunk(self, image: Tensor) -> list[Tensor]:
