@@ -10,7 +10,8 @@ import av
 import cv2
 import numpy as np
 
-from keepsight.boxes import Box, box_line
+from keepsight.boxes import Box
+from keepsight.media.box_files import box_line
 
 WIDTH, HEIGHT, RATE, SECONDS = 768, 432, 25, 8
 # At each second: the saucer's centre, its scale and its tilt in degrees.

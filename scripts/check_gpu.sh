@@ -42,7 +42,7 @@ fi
 import sys
 
 from keepsight.errors import KeepsightError
-from keepsight.export.backends import find_backends
+from keepsight.runtime.backends import find_backends
 from keepsight.settings import Settings
 
 try:

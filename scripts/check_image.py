@@ -23,7 +23,7 @@ from string import Template
 from typing import Any
 
 REPOSITORY = Path(__file__).resolve().parents[1]
-PICTURE = REPOSITORY / "keepsight/models/probes/coffee.jpg"
+PICTURE = REPOSITORY / "keepsight/sample/coffee.jpg"
 BUILD_ARGUMENTS = {"EXTRA": "server"}
 READY_WITHIN_S = 600
 # How this host reaches its package index.

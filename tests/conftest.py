@@ -30,8 +30,8 @@ def shared(require):
 @pytest.fixture(scope="session")
 def tact():
     """The bundled model on the CPU, with default settings. Its engine is from the usual cache."""
+    from keepsight.models.loading import load_trackers
     from keepsight.settings import Settings
-    from keepsight.trackers import load_trackers
 
     return load_trackers(Settings(runtime="cpu"))["tact"]
 
@@ -52,7 +52,7 @@ def vgg(require):
 def sample_clip():
     """The sample clip's frames and true boxes. The target is out of frame from 104 to 136."""
     from keepsight import sample
-    from keepsight.evaluation.sequences import find_sequences
+    from keepsight.datasets.sequences import find_sequences
 
     [sequence] = find_sequences(sample.VIDEO.parent)
     return list(sequence.frames()), sequence.truth

@@ -21,7 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from keepsight.boxes import Box
 from keepsight.errors import EngineError, InvalidInputError
 from keepsight.settings import Settings
-from keepsight.trackers.base import Job, ModelInfo, Sighting
+from keepsight.tracking.base import Job, ModelInfo, TargetResult
 
 FULL_SIZE = bool(os.environ.get("FULL_SIZE"))
 """Whether the long tests run at the sizes that docs/operations.md reports."""
@@ -94,7 +94,7 @@ class FakeTracker:
         height, width, _ = pixels.shape
         middle = min(int(box.y + box.h / 2), height - 1), min(int(box.x + box.w / 2), width - 1)
         colour = tuple(pixels[middle].tolist())
-        return Sighting((colour, _shares(box, pixels), 0.0), box, 1.0)
+        return TargetResult((colour, _shares(box, pixels), 0.0), box, 1.0)
 
     def _follow(self, job, state):
         colour, _, history = state
@@ -102,13 +102,13 @@ class FakeTracker:
         mask = cv2.inRange(job.picture, low, high)
         patches, _ = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
         if not patches:
-            return Sighting(state, None, 0.0)
+            return TargetResult(state, None, 0.0)
         box = Box(*cv2.boundingRect(max(patches, key=cv2.contourArea)))
         if job.search == "full":
-            return Sighting(state, box, 0.9)
+            return TargetResult(state, box, 0.9)
         place = _shares(box, job.picture)
         history = math.fmod(history * 0.99 + 0.137 + place[0] + 2 * place[1], 1)
-        return Sighting((colour, place, history), box, 0.9 + history / 10)
+        return TargetResult((colour, place, history), box, 0.9 + history / 10)
 
 
 def _shares(box, pixels):

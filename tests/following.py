@@ -3,7 +3,7 @@
 import numpy as np
 
 from keepsight.boxes import Box, overlap
-from keepsight.trackers.base import Job
+from keepsight.tracking.base import Job
 
 
 def start(tracker, frame, box, search="auto"):

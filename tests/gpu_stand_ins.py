@@ -11,8 +11,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from keepsight.export import backends, folder, gpu_backends
-from keepsight.runtime.gpu import Card
+from keepsight.export import folder
+from keepsight.runtime import backends, gpu_backends
+from keepsight.runtime.gpu import Device
 
 aten = torch.ops.aten
 HAS_TENSORRT = any(map(find_spec, ("tensorrt", "tensorrt_rtx")))
@@ -154,7 +155,7 @@ def stand_in_for_gpu(monkeypatch):
     monkeypatch.setattr(backends, "gpu_present", lambda: True)
     monkeypatch.setattr(gpu_backends, "Gpu", HostGpu)
     for module in (gpu_backends, folder):
-        monkeypatch.setattr(module, "check_card", lambda index: Card("Stand-in", (9, 0)))
+        monkeypatch.setattr(module, "check_device", lambda index: Device("Stand-in", (9, 0)))
     if HAS_TENSORRT:
         from keepsight.runtime import tensorrt
 

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from keepsight.export.exporter import Exporter
-from keepsight.export.quantise import calibrate
-from keepsight.models import probes
-from keepsight.models.blueprint import Blueprint, Graph
-from keepsight.models.weights import Manifest
+from keepsight.export.quantise import measure_ranges
+from keepsight.models.common import examples
+from keepsight.models.common.spec import ExportSpec, Graph
+from keepsight.models.common.weights import Manifest
 
 CANVAS = (24, 32)
 
@@ -28,24 +28,24 @@ def update(network, map, memory, gain):
 
 @cache
 @torch.no_grad()
-def blueprint():
+def spec():
     torch.manual_seed(0)
     network = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 4, 3)).eval()
-    image = probes.pictures(CANVAS)[0]
+    image = examples.pictures(CANVAS)[0]
     state = {
         **features(network, image),
         "memory": torch.arange(0, 240, 16, dtype=torch.uint8).reshape(3, 5),
         "gain": torch.tensor([[1.0], [2.0], [4.0]]),
     }
     graphs = {
-        "features": Graph(features, lambda: {"image": image}, heavy=True),
+        "features": Graph(features, lambda: {"image": image}, low_precision=True),
         "update": Graph(update, lambda: state),
     }
-    return Blueprint(network, graphs, partial(features, network))
+    return ExportSpec(network, graphs, partial(features, network))
 
 
 def probe_rows(graph):
-    tensors = blueprint().graphs[graph].probes()
+    tensors = spec().graphs[graph].examples()
     return [{name: np.array(rows[i].numpy()) for name, rows in tensors.items()} for i in range(3)]
 
 
@@ -54,11 +54,11 @@ class ToyModel:
 
     name = "toy"
     weights = Path("toy.safetensors")
-    blueprint = staticmethod(blueprint)
+    spec = staticmethod(spec)
 
     def __init__(self, digest="ab" * 32, calibrated=True):
-        toy = blueprint()
-        ranges = calibrate(toy.network, toy.calibration_pass, [probes.pictures(CANVAS)[0]])
+        toy = spec()
+        ranges = measure_ranges(toy.network, toy.calibration_pass, [examples.pictures(CANVAS)[0]])
         self.digest = digest
         self.manifest = Manifest(model="toy", lost_below=0.5, ranges=ranges if calibrated else None)
 

@@ -10,9 +10,9 @@ import rich.table
 import typer
 from rich.console import Console
 
+from keepsight.benchmark.plan import Part, Plan, Table
 from keepsight.cli import options
 from keepsight.errors import KeepsightError
-from keepsight.evaluation.speed.plan import Part, Plan, Table
 from keepsight.results import Search
 
 
@@ -67,7 +67,7 @@ def bench(
         settings = settings.model_copy(update={"search": "full"})
     plan = Plan(frozenset(part or Part), seconds, stream_fps, p99_ms, sequences, frames)
     try:
-        from keepsight.evaluation.speed.run import run
+        from keepsight.benchmark.run import run
     except ModuleNotFoundError as error:
         raise KeepsightError(
             f"the benchmark needs {error.name}; install keepsight with its [server] extra"

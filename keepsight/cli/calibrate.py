@@ -34,11 +34,11 @@ def calibrate(
     )
     import numpy as np
 
-    from keepsight.evaluation.sequences import find_sequences
-    from keepsight.export.engines import open_engine
-    from keepsight.models.catalogue import find_model
-    from keepsight.models.weights import read_tensors, write_weights
-    from keepsight.training.tact import score
+    from keepsight.datasets.sequences import find_sequences
+    from keepsight.models.common.weights import read_tensors, write_weights
+    from keepsight.models.registry import find_model
+    from keepsight.runtime.loading import open_engine
+    from keepsight.training import score
 
     found = find_model(settings.model[0], settings.weights)
     if (before := found.manifest.calibration) is None:

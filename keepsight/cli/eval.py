@@ -15,7 +15,7 @@ from keepsight.errors import InvalidInputError, KeepsightError
 from keepsight.results import Search
 
 if TYPE_CHECKING:
-    from keepsight.evaluation.sequences import LabelledSequence
+    from keepsight.datasets.sequences import LabelledSequence
 
 logger = logging.getLogger(__name__)
 
@@ -60,9 +60,9 @@ def evaluate(
     given = dict(locals())
     import numpy as np
 
+    from keepsight.datasets.sequences import find_sequences
     from keepsight.evaluation import runs
     from keepsight.evaluation.report import report
-    from keepsight.evaluation.sequences import find_sequences
 
     found = find_sequences(sequences, [name for each in only or [] for name in _names(each)])
     for sequence in found:
@@ -122,7 +122,7 @@ def _code_version() -> str:
     package = Path(__file__).parents[1]
     files = sorted(
         file
-        for part in ("models", "runtime", "trackers")
+        for part in ("models", "runtime", "tracking")
         for file in (package / part).rglob("*.py")
     )
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in files))

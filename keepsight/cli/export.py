@@ -34,7 +34,7 @@ def export(
     )
     if len(settings.model) > 1:
         raise InvalidInputError("export takes one model at a time; name it with --model")
-    from keepsight.models.catalogue import find_model
+    from keepsight.models.registry import find_model
 
     found = find_model(settings.model[0], settings.weights)
     from keepsight.export import folder

@@ -38,7 +38,7 @@ def fetch(
     backbones: set[str] = set()
     if model:
         # The light client, which may also fetch, cannot import this.
-        from keepsight.models.catalogue import find_architecture
+        from keepsight.models.registry import find_architecture
 
         served = map(find_architecture, model)
         backbones = {VGG for each in served if isinstance(each, CapsuleArchitecture)}

@@ -62,10 +62,10 @@ def track(
     """Follow boxes through a video, a folder of pictures, a camera or a stream."""
     given = dict(locals())
     from keepsight.boxes import Box
-    from keepsight.client.annotated import VideoWriter
-    from keepsight.client.outputs import format_for
     from keepsight.client.pipeline import follow
-    from keepsight.client.sources import open_source
+    from keepsight.media.annotated import VideoWriter
+    from keepsight.media.outputs import format_for
+    from keepsight.media.sources import open_source
 
     boxes = [Box.parse(text) for text in box]
     text_format = format_for(out, len(boxes))

@@ -66,10 +66,10 @@ def train(
     settings = settings_from(model=model, weights=weights, runtime=runtime, device=device)
     import torch
 
-    from keepsight.models.catalogue import find_architecture
-    from keepsight.training.data import load_corpus
+    from keepsight.datasets.corpus import load_corpus
+    from keepsight.models.registry import find_architecture
+    from keepsight.training.config import TrainingConfig
     from keepsight.training.loop import Run
-    from keepsight.training.recipe import Recipe
 
     on_gpu = settings.runtime != "cpu" and torch.cuda.is_available()
     if settings.runtime not in ("auto", "cpu") and not on_gpu:
@@ -77,7 +77,7 @@ def train(
     name = find_architecture(settings.model[0]).name
     if up_to and name != Architecture.name:
         raise InvalidInputError(f"--up-to is for --model {Architecture.name}")
-    recipe = Recipe(
+    config = TrainingConfig(
         out or Path("runs", name.partition("-")[0]),
         name,
         settings.weights,
@@ -90,16 +90,16 @@ def train(
         device=f"cuda:{settings.device}" if on_gpu else "cpu",
         seed=seed,
         notice=notice,
-        up_to=up_to or Recipe.up_to,
+        up_to=up_to or TrainingConfig.up_to,
     )
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn()) as progress:
         task = progress.add_task("reading the data", total=None)
-        run = Run(recipe, *load_corpus(stills or [], videos or []))
-        progress.reset(task, total=steps, completed=run.step, description=f"on {recipe.device}")
+        run = Run(config, *load_corpus(stills or [], videos or []))
+        progress.reset(task, total=steps, completed=run.step, description=f"on {config.device}")
         try:
             path = run.train(lambda step: progress.update(task, completed=step))
         except KeyboardInterrupt:
             run.save()
             typer.echo(f"Stopped at step {run.step}; the same command carries on.")
             raise
-    typer.echo(f"Use the weights with: --model {recipe.model} --weights {path}")
+    typer.echo(f"Use the weights with: --model {config.model} --weights {path}")

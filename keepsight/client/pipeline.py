@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from keepsight.boxes import Box, Pixels
-from keepsight.client.sources import Frame, Source
 from keepsight.client.sync import Session
+from keepsight.media.sources import Frame, Source
 from keepsight.results import Result
 
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from keepsight.boxes import Box, box_line, read_boxes
-from keepsight.client.sources import read_ahead
+from keepsight.boxes import Box
 from keepsight.client.sync import Session
+from keepsight.datasets.sequences import LabelledSequence
 from keepsight.errors import InvalidInputError
 from keepsight.evaluation.metrics import Comparison, compare
-from keepsight.evaluation.sequences import LabelledSequence
+from keepsight.media.box_files import box_line, read_boxes
+from keepsight.media.sources import read_ahead
 
 _RECORD, _VERSION = "run.json", 1
 

@@ -9,12 +9,12 @@ import onnx
 import torch
 from torch import Tensor
 
+from keepsight.datasets.calibration import calibration_files
 from keepsight.errors import InvalidInputError
-from keepsight.export.calibration import calibration_files
 from keepsight.export.onnx_graph import to_onnx
-from keepsight.export.quantise import Ranges, calibrate, quantise
-from keepsight.models.blueprint import Graph
-from keepsight.models.catalogue import Model
+from keepsight.export.quantise import Ranges, measure_ranges, quantise
+from keepsight.models.common.spec import Graph
+from keepsight.models.registry import Model
 
 _CALIBRATION_SIDE = 512
 
@@ -23,30 +23,28 @@ class Exporter:
     """Traces each graph once, however many precisions are made from it."""
 
     def __init__(self, model: Model, calibration: Path | None = None) -> None:
-        self.blueprint = model.blueprint()
+        self.spec = model.spec()
         self._model = model
         self._calibration = calibration
         self._traced: dict[tuple[str, int, bool], onnx.ModelProto] = {}
 
     def onnx(self, graph: str, batch: int, precision: str, *, for_cpu: bool) -> bytes:
         """The serialised graph. Only int8 depends on whether it is for a CPU or for TensorRT."""
-        spec = self.blueprint.graphs[graph]
-        half = spec.heavy and precision == "fp16"
+        its = self.spec.graphs[graph]
+        half = its.low_precision and precision == "fp16"
         if (key := (graph, batch, half)) not in self._traced:
-            example = example_inputs(spec, batch)
-            self._traced[key] = to_onnx(*self.blueprint.bound(graph, half=half), example)
+            example = example_inputs(its, batch)
+            self._traced[key] = to_onnx(*self.spec.bound(graph, half=half), example)
         model = self._traced[key]
-        if spec.heavy and precision == "int8":
+        if its.low_precision and precision == "int8":
             model = quantise(model, self._ranges, for_cpu=for_cpu)
         return bytes(model.SerializeToString())
 
     @cached_property
     def _ranges(self) -> Ranges:
         if self._calibration is not None:
-            blueprint = self.blueprint
-            return calibrate(
-                blueprint.network, blueprint.calibration_pass, _read(self._calibration)
-            )
+            spec = self.spec
+            return measure_ranges(spec.network, spec.calibration_pass, _read(self._calibration))
         if self._model.manifest.ranges is None:
             raise InvalidInputError(
                 f"{self._model.weights} carries no int8 ranges; pass --calibration with a folder "
@@ -56,10 +54,10 @@ class Exporter:
 
 
 def example_inputs(graph: Graph, batch: int) -> dict[str, Tensor]:
-    """A graph's probes, repeated or cut to `batch` rows."""
+    """A graph's examples, repeated or cut to `batch` rows."""
     return {
         name: rows[torch.arange(batch) % len(rows)].contiguous()
-        for name, rows in graph.probes().items()
+        for name, rows in graph.examples().items()
     }
 
 

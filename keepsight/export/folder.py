@@ -15,12 +15,12 @@ from onnx import numpy_helper
 from pydantic import BaseModel
 
 from keepsight.errors import EngineError
-from keepsight.export.backends import Compiled, cpu_backend, wants_gpu
 from keepsight.export.exporter import Exporter
-from keepsight.export.gpu_backends import allows_tf32, import_tensorrt, tensorrt_backend
 from keepsight.export.verify import verify
-from keepsight.models.catalogue import Model
-from keepsight.runtime.gpu import check_card
+from keepsight.models.registry import Model
+from keepsight.runtime.backends import Compiled, cpu_backend, wants_gpu
+from keepsight.runtime.gpu import check_device
+from keepsight.runtime.gpu_backends import allows_tf32, import_tensorrt, tensorrt_backend
 from keepsight.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -98,9 +98,9 @@ def export(model: Model, settings: Settings, folder: Path) -> ExportManifest:
     folder.mkdir(parents=True, exist_ok=True)
     exporter = Exporter(model, settings.calibration)
     contents: dict[str, bytes] = {}
-    for name, graph in exporter.blueprint.graphs.items():
+    for name, graph in exporter.spec.graphs.items():
         log.info("exporting %s", name)
-        for precision, form in product(precisions if graph.heavy else ["fp32"], forms):
+        for precision, form in product(precisions if graph.low_precision else ["fp32"], forms):
             graphs = {size: exporter.onnx(name, size, precision, for_cpu=False) for size in sizes}
             manifest.graphs[name] = _signature(graphs[sizes[0]])
             try:
@@ -109,7 +109,7 @@ def export(model: Model, settings: Settings, folder: Path) -> ExportManifest:
                 }
                 error = None
                 if form.runner:
-                    alone = replace(exporter.blueprint, graphs={name: graph})
+                    alone = replace(exporter.spec, graphs={name: graph})
                     error = verify(form.runner.load(built), alone, precision)[name]
             except (EngineError, RuntimeError) as failure:
                 reason = f"{name} as {form.format} in {precision}: {failure}"
@@ -191,7 +191,7 @@ def _tensorrt_form(settings: Settings, omitted: list[str]) -> Iterator[_Form]:
             raise
         omitted.append(f"TensorRT engines: {error}")
         return
-    card = check_card(settings.device) if on_gpu else None
+    card = check_device(settings.device) if on_gpu else None
     runner = card and tensorrt_backend(settings.model_copy(update={"gpu_jpeg": False}), card)
     outcome = f"run on {card.name}" if card else "not run: this host has no GPU"
     yield _Form(

@@ -7,7 +7,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from keepsight.models.blueprint import TensorFunction, Tensors
+from keepsight.models.common.spec import TensorFunction, Tensors
 
 OPSET = 20
 

@@ -19,7 +19,7 @@ Ranges = Mapping[str, tuple[float, float]]
 _CLIPPED_SHARE = 2e-5
 
 
-def calibrate(
+def measure_ranges(
     network: nn.Module, run: Callable[[Tensor], object], images: Iterable[Tensor]
 ) -> Ranges:
     """The range that each convolution of `network` receives while `run` is given `images`."""

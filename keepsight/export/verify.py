@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from keepsight.errors import EngineError
-from keepsight.models.blueprint import Blueprint
-from keepsight.runtime.base import Engine, Row
+from keepsight.models.common.spec import ExportSpec
+from keepsight.runtime.engine import Engine, Row
 
 TOLERANCE = {"fp32": 0.01, "fp16": 0.03, "int8": 0.25}
 """The largest error allowed in any output of any row, as a share of that output's own norm.
@@ -18,20 +18,20 @@ fp32's leaves room for the TF32 arithmetic that GPUs use by default.
 """
 
 
-def verify(engine: Engine, blueprint: Blueprint, precision: str) -> dict[str, float]:
+def verify(engine: Engine, spec: ExportSpec, precision: str) -> dict[str, float]:
     """Run every graph at every batch size, and return each graph's worst error.
 
     Raises `EngineError` if one is over its tolerance.
     """
     worst = {}
-    for name, graph in blueprint.graphs.items():
-        probes = graph.probes()
+    for name, graph in spec.graphs.items():
+        examples = graph.examples()
         rows = [
-            dict(zip(probes, (tensor.cpu().numpy() for tensor in row), strict=True))
-            for row in zip(*probes.values(), strict=True)
+            dict(zip(examples, (tensor.cpu().numpy() for tensor in row), strict=True))
+            for row in zip(*examples.values(), strict=True)
         ]
-        unaided = [_expect(blueprint, name, row) for row in rows]
-        limit = TOLERANCE[precision if graph.heavy else "fp32"]
+        unaided = [_expect(spec, name, row) for row in rows]
+        limit = TOLERANCE[precision if graph.low_precision else "fp32"]
         worst[name] = 0.0
         for size in engine.batch_sizes:
             # Whole batches only, so that it is this size that runs.
@@ -41,7 +41,7 @@ def verify(engine: Engine, blueprint: Blueprint, precision: str) -> dict[str, fl
             for index, outputs in zip(order, found, strict=True):
                 chosen = {choice: outputs[choice] for choice in graph.choices}
                 if any(not np.array_equal(chosen[key], expected[index][key]) for key in chosen):
-                    expected[index] = _expect(blueprint, name, {**rows[index], **chosen})
+                    expected[index] = _expect(spec, name, {**rows[index], **chosen})
                 for output, error in _errors(
                     outputs, expected[index], unaided[index], chosen
                 ).items():
@@ -55,8 +55,8 @@ def verify(engine: Engine, blueprint: Blueprint, precision: str) -> dict[str, fl
 
 
 @torch.inference_mode()
-def _expect(blueprint: Blueprint, graph: str, row: Row) -> dict[str, NDArray[Any]]:
-    network, function = blueprint.bound(graph)
+def _expect(spec: ExportSpec, graph: str, row: Row) -> dict[str, NDArray[Any]]:
+    network, function = spec.bound(graph)
     device = next(network.parameters()).device
     outputs = function(**{name: torch.tensor(a[None], device=device) for name, a in row.items()})
     return {name: tensor[0].cpu().numpy() for name, tensor in outputs.items()}

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from keepsight.runtime.base import Batch, Engine, Row, split_rows, stack_rows
+from keepsight.runtime.engine import Batch, Engine, Row, split_rows, stack_rows
 
 # OpenVINO reports its own import to a web service unless this module is missing, and a `None`
 # entry makes it so.

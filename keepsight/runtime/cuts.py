@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from keepsight.runtime.base import Crop
+from keepsight.runtime.engine import Crop
 
 # Bounds the floating-point copy of the sources: 32 frames of 720p go together, but only 4 of 4K.
 _MOST_PIXELS = 1 << 25

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from keepsight.errors import EngineError
-from keepsight.runtime.base import Crop, Engine, Row, Value, split_rows
 from keepsight.runtime.cuts import Cut, draw
+from keepsight.runtime.engine import Crop, Engine, Row, Value, split_rows
 from keepsight.runtime.gpu import Gpu
 
 

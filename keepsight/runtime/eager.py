@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from keepsight.runtime.base import Engine, Row, Value, split_rows
+from keepsight.runtime.engine import Engine, Row, Value, split_rows
 
 
 class EagerEngine(Engine):

@@ -13,14 +13,14 @@ from keepsight.errors import EngineError
 Lane = Literal["compute", "copy", "decode"]
 
 
-class Card(NamedTuple):
+class Device(NamedTuple):
     """A GPU that has run a kernel."""
 
     name: str
     capability: tuple[int, int]
 
 
-def check_card(index: int) -> Card:
+def check_device(index: int) -> Device:
     """GPU `index`, or an `EngineError` that says why it cannot be used."""
     try:
         if torch.version.cuda is None:
@@ -31,7 +31,7 @@ def check_card(index: int) -> Card:
         torch.cuda.set_device(index)
         # A card that this PyTorch has no kernels for fails only now.
         torch.ones(2, device=f"cuda:{index}").sum().item()
-        return Card(torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index))
+        return Device(torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index))
     except RuntimeError as error:
         raise EngineError(
             f"GPU {index} cannot be used: {str(error).strip()}\n"

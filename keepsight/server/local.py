@@ -11,11 +11,11 @@ from keepsight.client.base import Options, Reply, new_reply
 from keepsight.client.sync import Client
 from keepsight.errors import InvalidInputError, KeepsightError, UnknownSessionError
 from keepsight.frames import Frame
+from keepsight.models.loading import load_trackers
 from keepsight.results import Outcome, Result, ServedModel
 from keepsight.server.service import Service
 from keepsight.settings import Settings
-from keepsight.trackers import load_trackers
-from keepsight.trackers.base import Tracker
+from keepsight.tracking.base import Tracker
 
 
 class LocalClient(Client):

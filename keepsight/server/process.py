@@ -22,7 +22,9 @@ class ServerProcess:
     Ports that `settings` does not set itself are chosen freely.
     """
 
-    def __init__(self, settings: Settings, load: str = "keepsight.trackers:load_trackers") -> None:
+    def __init__(
+        self, settings: Settings, load: str = "keepsight.models.loading:load_trackers"
+    ) -> None:
         free = {"http_port", "grpc_port"} - settings.model_fields_set
         settings = settings.model_copy(update=dict.fromkeys(free, 0))
         self.process = subprocess.Popen(

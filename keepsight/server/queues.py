@@ -8,11 +8,11 @@ from keepsight.errors import KeepsightError
 from keepsight.frames import Frame
 from keepsight.results import Outcome
 from keepsight.server.session import Session
-from keepsight.trackers.base import Picture
+from keepsight.tracking.base import Picture
 
 
 @dataclass(slots=True, eq=False)
-class Ticket:
+class Request:
     """One frame, from when it is accepted until it is answered."""
 
     queue: "SessionQueue"
@@ -39,7 +39,7 @@ class SessionQueue:
     width: int
     """How many of its frames may be decoding, decoded or in the engine at once."""
     stateless: bool
-    waiting: deque[Ticket] = field(default_factory=deque)
+    waiting: deque[Request] = field(default_factory=deque)
     started: int = 0
     started_number: int = -1
     unreported: int = 0
@@ -52,13 +52,13 @@ class SessionQueue:
     def __len__(self) -> int:
         return len(self.waiting) + self.started
 
-    def add(self, ticket: Ticket) -> list[Ticket]:
+    def add(self, request: Request) -> list[Request]:
         """Put a frame in its place, and take out those that it makes not worth tracking."""
-        place, number = len(self.waiting), ticket.frame.number
-        if ticket.may_wait and number is not None:
+        place, number = len(self.waiting), request.frame.number
+        if request.may_wait and number is not None:
             while place and (self.waiting[place - 1].frame.number or 0) > number:
                 place -= 1
-        self.waiting.insert(place, ticket)
+        self.waiting.insert(place, request)
         if self.session.delivery == "every":
             return []
         *older, newest = self.waiting
@@ -91,21 +91,21 @@ class SessionQueue:
             self.waiting[0].may_wait = False
             self.vain_waits += 1
 
-    def start(self) -> Ticket:
+    def start(self) -> Request:
         """Take the next frame."""
         if self.reorder_timer is not None:
             self.reorder_timer.cancel()
             self.reorder_timer, self.vain_waits = None, 0
-        ticket = self.waiting.popleft()
-        if ticket.frame.number is not None and not self._is_retry(ticket):
-            self.started_number = ticket.frame.number
-        ticket.dropped += self.unreported
+        request = self.waiting.popleft()
+        if request.frame.number is not None and not self._is_retry(request):
+            self.started_number = request.frame.number
+        request.dropped += self.unreported
         self.unreported = 0
         self.started += 1
-        return ticket
+        return request
 
-    def _is_retry(self, ticket: Ticket) -> bool:
-        number = ticket.frame.number
+    def _is_retry(self, request: Request) -> bool:
+        number = request.frame.number
         return number is not None and (
             number <= self.session.last_frame
             or (self.started > 0 and number == self.started_number)

@@ -15,12 +15,12 @@ from typing import Any
 
 from prometheus_client import start_http_server
 
+from keepsight.models.loading import load_trackers
 from keepsight.server.rpc import GrpcServer
 from keepsight.server.security import generated_key, host_port, is_loopback
 from keepsight.server.service import Service
 from keepsight.settings import Settings
-from keepsight.trackers import load_trackers
-from keepsight.trackers.base import Tracker
+from keepsight.tracking.base import Tracker
 
 log = logging.getLogger(__name__)
 

@@ -21,9 +21,9 @@ from keepsight.errors import (
 )
 from keepsight.frames import Frame, RawImage
 from keepsight.results import Outcome, Result
-from keepsight.server.engine import Engine, Stepped, is_finite, prepare
 from keepsight.server.metrics import Metrics
-from keepsight.server.queues import SessionQueue, Ticket
+from keepsight.server.queues import Request, SessionQueue
+from keepsight.server.runner import Runner, Stepped, is_finite, prepare
 from keepsight.server.session import Plan, Session
 from keepsight.settings import Settings
 
@@ -39,11 +39,11 @@ class Scheduler:
     def __init__(
         self,
         settings: Settings,
-        engine: Engine,
+        runner: Runner,
         metrics: Metrics,
         on_applied: Callable[[Session], None],
     ) -> None:
-        self._settings, self._engine, self._metrics = settings, engine, metrics
+        self._settings, self._runner, self._metrics = settings, runner, metrics
         self._on_applied = on_applied
         self._loop = asyncio.get_running_loop()
         self._most_decoders = settings.decode_threads or 16
@@ -51,11 +51,11 @@ class Scheduler:
         self._decoders = settings.decode_threads or min(os.cpu_count() or 1, 16)
         self._decoding = 0
         self._queues: dict[Session, SessionQueue] = {}
-        self._turns: dict[SessionQueue, None] = {}
+        self._run_queue: dict[SessionQueue, None] = {}
         """Queues that may have a frame to start, the longest unserved first."""
-        self._line: dict[Ticket, None] = {}
+        self._in_flight: dict[Request, None] = {}
         """Started frames, oldest first. Only these hold pixels, so its length bounds memory."""
-        self._line_length = 0
+        self._most_in_flight = 0
         self._woken = False
         self.frames = self.bytes = 0
         """All that is accepted and not yet answered."""
@@ -70,13 +70,13 @@ class Scheduler:
         self._queues[session] = SessionQueue(session, width, stateless)
         # A device with large batches decodes JPEGs too, as many at once as there are threads.
         self._decoders = max(self._decoders, min(batch // 2, self._most_decoders))
-        self._line_length = max(self._line_length, 2 * batch + self._decoders)
+        self._most_in_flight = max(self._most_in_flight, 2 * batch + self._decoders)
 
     def remove(self, session: Session, error: KeepsightError) -> None:
         """End a session. Its started frames fail when they come back from their thread."""
         session.ended = error
         queue = self._queues.pop(session)
-        self._turns.pop(queue, None)
+        self._run_queue.pop(queue, None)
         while queue.waiting:
             self._finish(queue.waiting.popleft(), error)
 
@@ -109,21 +109,21 @@ class Scheduler:
         if refusal := self.refusal(session, frame.size):
             raise FullError(refusal)
         queue = self._queues[session]
-        ticket = Ticket(queue, frame, self._loop.create_future(), perf_counter(), may_wait)
+        request = Request(queue, frame, self._loop.create_future(), perf_counter(), may_wait)
         self.frames += 1
         self.bytes += frame.size
-        for dropped in queue.add(ticket):
+        for dropped in queue.add(request):
             self._metrics.dropped.inc()
             self._finish(dropped, FrameDroppedError("a newer frame came before this one's turn"))
         self._wake(queue)
-        return ticket.reply
+        return request.reply
 
     def close(self) -> None:
         """Stop the decoding threads."""
         self._pool.shutdown(wait=False)
 
     def _wake(self, queue: SessionQueue) -> None:
-        self._turns[queue] = None
+        self._run_queue[queue] = None
         if not self._woken:  # Deferred, so that frames that arrive together are started together.
             self._woken = True
             self._loop.call_soon(self.pump)
@@ -131,20 +131,22 @@ class Scheduler:
     def pump(self) -> None:
         """Give work to every thread that has none."""
         self._woken = False
-        if not self._engine.busy and (batch := self._next_batch()):
+        if not self._runner.busy and (batch := self._next_batch()):
             tracker = batch[0][0].queue.session.tracker
             jobs = [plan.job for _, plan in batch]
-            self._engine.step(tracker, jobs, partial(self._apply, batch, perf_counter()))
+            self._runner.step(tracker, jobs, partial(self._apply, batch, perf_counter()))
         while self._decoding < self._decoders and (chunk := self._next_chunk()):
             self._decoding += 1
             self._pool.submit(self._decode, chunk)
 
-    def _next_chunk(self) -> list[Ticket]:
-        chunk: list[Ticket] = []
+    def _next_chunk(self) -> list[Request]:
+        chunk: list[Request] = []
         cost = 0
-        while self._turns and cost < _CHUNK_BYTES and len(self._line) < self._line_length:
-            queue = next(iter(self._turns))
-            del self._turns[queue]
+        while (
+            self._run_queue and cost < _CHUNK_BYTES and len(self._in_flight) < self._most_in_flight
+        ):
+            queue = next(iter(self._run_queue))
+            del self._run_queue[queue]
             if not queue.waiting or queue.started >= queue.width:
                 continue
             if queue.is_early():
@@ -152,91 +154,91 @@ class Scheduler:
                     self._settings.reorder_wait_s, self._stop_waiting, queue
                 )
                 continue
-            ticket = queue.start()
-            self._line[ticket] = None
-            chunk.append(ticket)
-            cost += ticket.frame.size // (16 if isinstance(ticket.frame.image, RawImage) else 1)
+            request = queue.start()
+            self._in_flight[request] = None
+            chunk.append(request)
+            cost += request.frame.size // (16 if isinstance(request.frame.image, RawImage) else 1)
             if queue.waiting:
-                self._turns[queue] = None
+                self._run_queue[queue] = None
         return chunk
 
     def _stop_waiting(self, queue: SessionQueue) -> None:
         queue.stop_waiting()
         self._wake(queue)
 
-    def _decode(self, chunk: list[Ticket]) -> None:
+    def _decode(self, chunk: list[Request]) -> None:
         """Runs on a decoding thread."""
-        for ticket in chunk:
+        for request in chunk:
             began = perf_counter()
             try:
-                tracker, limit = ticket.queue.session.tracker, self._settings.max_pixels
-                ticket.picture, ticket.size = prepare(tracker, ticket.frame.image, limit)
+                tracker, limit = request.queue.session.tracker, self._settings.max_pixels
+                request.picture, request.size = prepare(tracker, request.frame.image, limit)
             except KeepsightError as error:
-                ticket.error = error.copy()
+                request.error = error.copy()
             except Exception as error:
                 log.exception("preparing a frame failed")
-                ticket.error = EngineError(f"preparing the frame failed: {error}")
-            ticket.decode_s = perf_counter() - began
+                request.error = EngineError(f"preparing the frame failed: {error}")
+            request.decode_s = perf_counter() - began
         self._loop.call_soon_threadsafe(self._decoded, chunk)
 
-    def _decoded(self, chunk: list[Ticket]) -> None:
+    def _decoded(self, chunk: list[Request]) -> None:
         self._decoding -= 1
-        for ticket in chunk:
-            ticket.decoded = True
+        for request in chunk:
+            request.decoded = True
         self.pump()
 
-    def _next_batch(self) -> list[tuple[Ticket, Plan]]:
-        batch: list[tuple[Ticket, Plan]] = []
+    def _next_batch(self) -> list[tuple[Request, Plan]]:
+        batch: list[tuple[Request, Plan]] = []
         tracker = None
         blocked: set[SessionQueue] = set()
         planned: dict[SessionQueue, int] = {}
-        for ticket in list(self._line):
-            queue, session, number = ticket.queue, ticket.queue.session, ticket.frame.number
+        for request in list(self._in_flight):
+            queue, session, number = request.queue, request.queue.session, request.frame.number
             after = planned.get(queue, session.last_frame)
             is_retry = number is not None and number <= after
             if (
                 queue in blocked
-                or not ticket.decoded
+                or not request.decoded
                 or (tracker is not None and session.tracker is not tracker)
                 or (is_retry and queue in planned)
             ):
                 blocked.add(queue)
                 continue
-            plan = self._plan(ticket, after, is_retry)
+            plan = self._plan(request, after, is_retry)
             if not isinstance(plan, Plan):
-                self._finish(ticket, plan)
+                self._finish(request, plan)
                 continue
-            batch.append((ticket, plan))
+            batch.append((request, plan))
             tracker, planned[queue] = session.tracker, plan.number
             if len(batch) == tracker.info.max_batch:
                 break
-            if ticket.frame.edits or not queue.stateless:
+            if request.frame.edits or not queue.stateless:
                 blocked.add(queue)
         return batch
 
-    def _plan(self, ticket: Ticket, after: int, is_retry: bool) -> Plan | Outcome | None:
+    def _plan(self, request: Request, after: int, is_retry: bool) -> Plan | Outcome | None:
         """A frame's work for the engine, or its answer if it needs none."""
-        session, frame = ticket.queue.session, ticket.frame
-        if session.ended or ticket.reply.cancelled():
+        session, frame = request.queue.session, request.frame
+        if session.ended or request.reply.cancelled():
             return session.ended
         try:
             if is_retry:
-                ticket.queue.unreported += ticket.dropped
-                ticket.dropped = 0
+                request.queue.unreported += request.dropped
+                request.dropped = 0
                 return session.recall(frame.number or 0)
-            return ticket.error or session.plan(
-                frame, ticket.picture, ticket.size, after, ticket.dropped
+            return request.error or session.plan(
+                frame, request.picture, request.size, after, request.dropped
             )
         except KeepsightError as error:
             if isinstance(error, StaleFrameError):
-                ticket.queue.vain_waits = 0
+                request.queue.vain_waits = 0
             return error.copy()
 
-    def _apply(self, batch: list[tuple[Ticket, Plan]], began: float, stepped: Stepped) -> None:
+    def _apply(self, batch: list[tuple[Request, Plan]], began: float, stepped: Stepped) -> None:
         metrics, infer_s = self._metrics, perf_counter() - began
         metrics.batch_size.observe(len(batch))
-        for row, (ticket, plan) in enumerate(batch):
-            session = ticket.queue.session
+        for row, (request, plan) in enumerate(batch):
+            session = request.queue.session
             outcome: Outcome
             if session.ended:
                 outcome = session.ended
@@ -247,24 +249,24 @@ class Scheduler:
             else:
                 outcome = session.apply(plan, stepped[row])
                 metrics.frames.inc()
-                metrics.decode.observe(ticket.decode_s)
-                metrics.queue.observe(began - ticket.arrived_at - ticket.decode_s)
+                metrics.decode.observe(request.decode_s)
+                metrics.queue.observe(began - request.arrived_at - request.decode_s)
                 metrics.infer.observe(infer_s)
                 self._on_applied(session)
-            self._finish(ticket, outcome)
+            self._finish(request, outcome)
         self.pump()
 
-    def _finish(self, ticket: Ticket, outcome: Outcome | None) -> None:
-        queue = ticket.queue
+    def _finish(self, request: Request, outcome: Outcome | None) -> None:
+        queue = request.queue
         self.frames -= 1
-        self.bytes -= ticket.frame.size
-        if ticket in self._line:
-            del self._line[ticket]
+        self.bytes -= request.frame.size
+        if request in self._in_flight:
+            del self._in_flight[request]
             queue.started -= 1
             if queue.waiting:
-                self._turns[queue] = None
+                self._run_queue[queue] = None
         if not isinstance(outcome, Result):
-            queue.unreported += ticket.dropped
-        if outcome is not None and not ticket.reply.cancelled():
-            ticket.reply.set_result(outcome)
+            queue.unreported += request.dropped
+        if outcome is not None and not request.reply.cancelled():
+            request.reply.set_result(outcome)
         queue.progress.set()

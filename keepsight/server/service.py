@@ -16,13 +16,13 @@ from keepsight.errors import (
 )
 from keepsight.frames import Frame
 from keepsight.results import Outcome, Result, ServedModel, result_of
-from keepsight.server.engine import Engine
 from keepsight.server.metrics import Metrics
+from keepsight.server.runner import Runner
 from keepsight.server.scheduler import Scheduler
 from keepsight.server.session import MAX_FRAME_NUMBER, Session, check_targets
 from keepsight.server.sessions import Sessions
 from keepsight.settings import Settings
-from keepsight.trackers.base import Tracker, usual_search
+from keepsight.tracking.base import Tracker, usual_search
 
 _TICK_S = 0.5
 
@@ -35,8 +35,8 @@ class Service:
         self.metrics = metrics = Metrics()
         self.trackers: dict[str, Tracker] = {}
         self.draining = asyncio.Event()
-        self._engine = Engine(settings, clock)
-        self._scheduler = Scheduler(settings, self._engine, metrics, self._count_losses)
+        self._runner = Runner(settings, clock)
+        self._scheduler = Scheduler(settings, self._runner, metrics, self._count_losses)
         self.sessions = Sessions(settings, self.trackers, self._scheduler, metrics, clock)
         self._chores: list[asyncio.Task[None]] = []
         metrics.ready.set_function(lambda: self.unready is None)
@@ -59,17 +59,17 @@ class Service:
         self.sessions.end_all(UnavailableError("the server has shut down"))
         # Threads hand their work back to this loop, and an engine must not run as Python exits.
         deadline = time.monotonic() + self.settings.drain_s
-        while (self._scheduler.frames or self._engine.busy) and time.monotonic() < deadline:  # noqa: ASYNC110
+        while (self._scheduler.frames or self._runner.busy) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
         self._scheduler.close()
-        self._engine.close()
+        self._runner.close()
 
     @property
     def unready(self) -> str | None:
         """Why the server should get no new traffic, if it should not."""
         if self.draining.is_set():
             return "the server is shutting down"
-        return self._engine.fault if self.trackers else "the server is still warming up"
+        return self._runner.fault if self.trackers else "the server is still warming up"
 
     def start(self, trackers: Mapping[str, Tracker]) -> None:
         """Take traffic, with trackers that are already warm. The first is the default."""
@@ -157,7 +157,7 @@ class Service:
     def _check(self, session: Session, frame: Frame) -> None:
         if session.ended:
             raise session.ended.copy()
-        if self.sessions.store and (fault := self._engine.fault):
+        if self.sessions.store and (fault := self._runner.fault):
             raise UnavailableError(fault)  # Sends the client to another worker.
         if frame.size > self.settings.max_frame_bytes:
             raise too_large(self.settings)
@@ -182,7 +182,7 @@ class Service:
         while True:
             await asyncio.sleep(_TICK_S)
             self.sessions.expire()
-            self._engine.self_test(self._scheduler.pump)
+            self._runner.self_test(self._scheduler.pump)
 
 
 def settled(outcome: Outcome) -> asyncio.Future[Outcome]:

@@ -18,7 +18,7 @@ from keepsight.errors import (
 from keepsight.frames import Frame
 from keepsight.results import Delivery, Result, Search, Target
 from keepsight.settings import Settings
-from keepsight.trackers.base import Job, Picture, Sighting, TargetState, Tracker
+from keepsight.tracking.base import Job, Picture, TargetResult, TargetState, Tracker
 
 MAX_FRAME_NUMBER = 2**53
 """The largest that a JavaScript client can read from JSON."""
@@ -113,7 +113,7 @@ class Session:
         job = Job(picture, self.search, states, list(opened.values()), gap)
         return Plan(job, [*followed, *opened], number, frame.time_s, size, dropped)
 
-    def apply(self, plan: Plan, sightings: Sequence[Sighting]) -> Result:
+    def apply(self, plan: Plan, sightings: Sequence[TargetResult]) -> Result:
         """Take on what the tracker saw."""
         states, targets = {}, []
         for target, (state, box, score) in zip(plan.ids, sightings, strict=True):

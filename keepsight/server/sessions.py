@@ -22,7 +22,7 @@ from keepsight.server.metrics import Metrics
 from keepsight.server.scheduler import Scheduler
 from keepsight.server.session import Session
 from keepsight.settings import Settings
-from keepsight.trackers.base import Tracker, usual_search
+from keepsight.tracking.base import Tracker, usual_search
 
 if TYPE_CHECKING:
     from keepsight.server.store import Claim, Store

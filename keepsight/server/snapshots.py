@@ -10,7 +10,7 @@ from keepsight.errors import InvalidInputError, UnknownSessionError
 from keepsight.results import Delivery, Result, Search
 from keepsight.server.session import Session
 from keepsight.settings import Settings
-from keepsight.trackers.base import Tracker
+from keepsight.tracking.base import Tracker
 
 
 class _Snapshot(BaseModel):

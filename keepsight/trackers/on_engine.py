@@ -7,19 +7,19 @@ from typing import Protocol
 
 from keepsight.boxes import Box, Pixels
 from keepsight.results import Search
-from keepsight.runtime.base import Engine, Row
-from keepsight.trackers.base import Job, ModelInfo, Sighting
+from keepsight.runtime.engine import Engine, Row
 from keepsight.trackers.routines import Frame, Routine, run_together
 from keepsight.trackers.states import Arrays, Layout, dump_state, load_state
+from keepsight.tracking.base import Job, ModelInfo, TargetResult
 
 
 class Method(Protocol):
     """One way to search."""
 
-    def open(self, frame: Frame, box: Box) -> Routine[Sighting]:
+    def open(self, frame: Frame, box: Box) -> Routine[TargetResult]:
         """Start on a target."""
 
-    def follow(self, frame: Frame, state: Row, gap: float) -> Routine[Sighting]:
+    def follow(self, frame: Frame, state: Row, gap: float) -> Routine[TargetResult]:
         """Find it in a later frame, `gap` usual intervals after the last."""
 
 
@@ -48,9 +48,9 @@ class EngineTracker(ABC):
         pixels = self.engine.decode_jpeg(data)
         return None if pixels is None else Frame(pixels)
 
-    def step(self, jobs: Sequence[Job]) -> list[list[Sighting]]:
+    def step(self, jobs: Sequence[Job]) -> list[list[TargetResult]]:
         """See `Tracker.step`."""
-        routines: list[tuple[Frame, Routine[Sighting]]] = []
+        routines: list[tuple[Frame, Routine[TargetResult]]] = []
         for job in jobs:
             frame, method = job.picture, self.searches[job.search]
             routines += [(frame, method.follow(frame, state, job.gap)) for state in job.follow]

@@ -8,7 +8,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from keepsight.runtime.base import Crop, Engine, Row, Value
+from keepsight.runtime.engine import Crop, Engine, Row, Value
 
 T = TypeVar("T")
 

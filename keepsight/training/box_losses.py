@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from keepsight.models.aligner import Aligner
-from keepsight.models.ops import overlap
+from keepsight.models.common.aligner import Aligner
+from keepsight.models.common.ops import overlap
 from keepsight.training.replay import Pairs
 
 

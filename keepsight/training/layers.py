@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from keepsight.boxes import Floats, Pixels
-from keepsight.training.data import Thing, read_picture
+from keepsight.datasets.corpus import Thing, read_picture
 
 _ANGLES = np.linspace(0, 2 * np.pi, 24, endpoint=False)
 _CIRCLE = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], 1)

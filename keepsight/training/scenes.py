@@ -7,8 +7,9 @@ from typing import TypeVar
 import numpy as np
 
 from keepsight.boxes import Box, Floats, Pixels
+from keepsight.datasets.corpus import Clip, Corpus, Thing, read_picture
 from keepsight.models.tact.architecture import CANVAS
-from keepsight.training.data import Clip, Corpus, Thing, read_picture
+from keepsight.training.augmentations import degrade, relight
 from keepsight.training.layers import (
     Layer,
     box_outline,
@@ -18,7 +19,6 @@ from keepsight.training.layers import (
     load_layer,
     with_part,
 )
-from keepsight.training.looks import degrade, relight
 
 T = TypeVar("T")
 

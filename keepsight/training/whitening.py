@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from keepsight.models.layers import Projection
+from keepsight.models.common.layers import Projection
 
 
 @torch.no_grad()

@@ -3,17 +3,17 @@ import pytest
 import torch
 from torchvision import ops
 
+from keepsight.benchmark import engine
+from keepsight.benchmark.footage import clip, decode
+from keepsight.benchmark.networks import eager_functions, write_seeded_weights
+from keepsight.benchmark.plan import Plan
+from keepsight.benchmark.subject import Subject
 from keepsight.errors import EngineError
-from keepsight.evaluation.speed import engine
-from keepsight.evaluation.speed.footage import clip, decode
-from keepsight.evaluation.speed.networks import eager_functions, write_seeded_weights
-from keepsight.evaluation.speed.plan import Plan
-from keepsight.evaluation.speed.subject import Subject
-from keepsight.models.catalogue import find_model
+from keepsight.models.loading import make_tracker
+from keepsight.models.registry import find_model
 from keepsight.runtime.eager import EagerEngine
 from keepsight.settings import Settings
-from keepsight.trackers.base import Job, Sighting
-from keepsight.trackers.loading import make_tracker
+from keepsight.tracking.base import Job, TargetResult
 
 CUDA = pytest.param(
     "cuda",
@@ -38,8 +38,8 @@ def test_seeded_weights_are_the_same_file_every_time_and_say_what_they_are(seede
 
 def test_the_baseline_does_the_same_job_and_no_more(seeded, monkeypatch):
     jpegs, boxes = clip("480p")
-    blueprint = seeded.blueprint()
-    plain = {name: blueprint.bound(name)[1] for name in blueprint.graphs}
+    spec = seeded.spec()
+    plain = {name: spec.bound(name)[1] for name in spec.graphs}
     exact, baseline = (
         make_tracker(seeded, EagerEngine(functions), None)
         for functions in (plain, eager_functions(seeded, "cpu"))
@@ -99,7 +99,7 @@ class OneGraphTracker:
     def step(self, jobs):
         self.steps += 1
         self.engine.run("graph", [{"x": job.picture} for job in jobs for _ in job.follow], ["x"])
-        return [[Sighting(box, box, 1) for box in (*job.follow, *job.open)] for job in jobs]
+        return [[TargetResult(box, box, 1) for box in (*job.follow, *job.open)] for job in jobs]
 
 
 def toy_subject():

@@ -8,11 +8,11 @@ import cv2
 import pytest
 from fakes import FakeTracker, running_server
 
+from keepsight.benchmark import peers, serving
+from keepsight.benchmark.load import Load, LoadGenerator
+from keepsight.benchmark.plan import Plan
+from keepsight.benchmark.subject import Subject
 from keepsight.errors import KeepsightError
-from keepsight.evaluation.speed import peers, serving
-from keepsight.evaluation.speed.load import Load, LoadGenerator
-from keepsight.evaluation.speed.plan import Plan
-from keepsight.evaluation.speed.subject import Subject
 from keepsight.settings import Settings
 
 

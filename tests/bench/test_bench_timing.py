@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from keepsight.benchmark.load import Link, Load, drive
+from keepsight.benchmark.plan import SHARES, Part, Plan
+from keepsight.benchmark.serving import most_streams
+from keepsight.benchmark.timing import ROUNDS, Lap, Timing, race, repeated
 from keepsight.errors import FullError
-from keepsight.evaluation.speed.load import Link, Load, drive
-from keepsight.evaluation.speed.plan import SHARES, Part, Plan
-from keepsight.evaluation.speed.serving import most_streams
-from keepsight.evaluation.speed.timing import ROUNDS, Lap, Timing, race, repeated
 
 
 class Machine:

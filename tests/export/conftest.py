@@ -2,7 +2,7 @@ import pytest
 from gpu_stand_ins import HAS_TENSORRT
 from toy_model import share_traces
 
-from keepsight.export import backends
+from keepsight.runtime import backends
 
 
 @pytest.fixture(autouse=True)

@@ -7,10 +7,11 @@ from toy_model import ToyModel, probe_rows
 
 import keepsight.runtime
 from keepsight.errors import EngineError, InvalidInputError
-from keepsight.export import backends, verify
-from keepsight.export.engines import open_engine
+from keepsight.export import verify
 from keepsight.export.exporter import Exporter
+from keepsight.runtime import backends
 from keepsight.runtime.detection import gpu_present
+from keepsight.runtime.loading import open_engine
 from keepsight.settings import Settings
 
 

@@ -74,7 +74,7 @@ def test_vgg_is_fetched_only_for_the_model_that_needs_it(fetch, tmp_path, monkey
 
 
 def test_the_light_client_can_fetch(fetch, monkeypatch):
-    monkeypatch.setitem(sys.modules, "keepsight.models.catalogue", None)
+    monkeypatch.setitem(sys.modules, "keepsight.models.registry", None)
     assert fetch("--extra", "client").exit_code == 0
 
 

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from keepsight.cli import app
 from keepsight.export.exporter import Exporter, example_inputs
-from keepsight.models.catalogue import find_model
+from keepsight.models.registry import find_model
 
 DATA_DEPENDENT = {"NonZero", "NonMaxSuppression", "Loop", "If", "Scan", "Unique", "Compress"}
 
@@ -32,14 +32,14 @@ def assert_static(data, batch):
 
 
 @pytest.fixture(scope="module", params=["tact", "capsulerrt"])
-def blueprint(request):
+def spec(request):
     if request.param == "capsulerrt":
         request.getfixturevalue("vgg")
-    return find_model(request.param).blueprint()
+    return find_model(request.param).spec()
 
 
-def test_a_bundled_model_exports_in_every_form(tmp_path, tensorrt, blueprint):
-    model = blueprint.network.architecture.name
+def test_a_bundled_model_exports_in_every_form(tmp_path, tensorrt, spec):
+    model = spec.network.architecture.name
     # Two rows, because a graph that assumes one row would still build at one.
     words = ["export", "--model", model, "--out", str(tmp_path), "--batch-size", "2"]
     result = CliRunner().invoke(app, words)
@@ -48,8 +48,8 @@ def test_a_bundled_model_exports_in_every_form(tmp_path, tensorrt, blueprint):
     assert manifest["omitted"] == []
     assert {(file["graph"], file["precision"], file["format"]) for file in manifest["files"]} == {
         (name, precision, form)
-        for name, graph in blueprint.graphs.items()
-        for precision in (["fp32", "fp16", "int8"] if graph.heavy else ["fp32"])
+        for name, graph in spec.graphs.items()
+        for precision in (["fp32", "fp16", "int8"] if graph.low_precision else ["fp32"])
         for form in ("onnx", "tensorrt")
     }
     lines = dict(line.split(maxsplit=1) for line in result.stdout.splitlines())
@@ -69,11 +69,11 @@ def test_the_papers_network_builds_at_a_larger_batch(tmp_path, tensorrt):
 
 
 @pytest.mark.parametrize("half", [False, True])
-def test_no_graph_waits_for_the_device_or_copies_to_it(blueprint, half):
+def test_no_graph_waits_for_the_device_or_copies_to_it(spec, half):
     # Tensors with no data, on a device that is not the host, and so at no cost.
     gpu = HostGpu(device="meta")
-    placed = replace(blueprint, network=deepcopy(blueprint.network).to(gpu.device))
-    for name, graph in blueprint.graphs.items():
+    placed = replace(spec, network=deepcopy(spec.network).to(gpu.device))
+    for name, graph in spec.graphs.items():
         function = placed.bound(name, half=half)[1]
         inputs = {key: rows.to(gpu.device) for key, rows in example_inputs(graph, 2).items()}
         outputs = {}

@@ -5,7 +5,7 @@ import torch
 from gpu_stand_ins import HAS_TENSORRT, stand_in_for_gpu
 from toy_model import share_traces
 
-from keepsight.export import gpu_backends
+from keepsight.runtime import gpu_backends
 from keepsight.runtime.device import DeviceEngine
 
 

@@ -6,18 +6,17 @@ import torch
 from gpu_stand_ins import HostGpu
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from toy_model import CANVAS, ToyModel, blueprint, probe_rows
+from toy_model import CANVAS, ToyModel, probe_rows, spec
 
 from keepsight.errors import EngineError
-from keepsight.export import gpu_backends
-from keepsight.export.engines import open_engine
-from keepsight.models import probes
-from keepsight.runtime import cuts
-from keepsight.runtime.base import Engine
+from keepsight.models.common import examples
+from keepsight.runtime import cuts, gpu_backends
 from keepsight.runtime.device import DeviceEngine, Program
 from keepsight.runtime.eager import EagerEngine
+from keepsight.runtime.engine import Engine
+from keepsight.runtime.loading import open_engine
 from keepsight.settings import Settings
-from keepsight.trackers.geometry import whole_frame, window
+from keepsight.tracking.geometry import whole_frame, window
 
 OUTPUTS = ("level", "next_memory")
 
@@ -37,11 +36,11 @@ def engine(where, runtime, cache):
 
 @pytest.fixture
 def reference():
-    return EagerEngine({name: blueprint().bound(name)[1] for name in blueprint().graphs})
+    return EagerEngine({name: spec().bound(name)[1] for name in spec().graphs})
 
 
 def picture(height, width, index=0):
-    return probes.pictures((height, width))[0][index].numpy()
+    return examples.pictures((height, width))[0][index].numpy()
 
 
 def assert_same(found, expected, tolerance=1e-5):

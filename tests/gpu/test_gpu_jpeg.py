@@ -12,16 +12,16 @@ from PIL import Image
 from toy_model import CANVAS, ToyModel
 
 from keepsight import frames
-from keepsight.export.engines import open_engine
-from keepsight.models import probes
+from keepsight.models.common import examples
 from keepsight.runtime import jpeg
-from keepsight.runtime.base import Engine
+from keepsight.runtime.engine import Engine
+from keepsight.runtime.loading import open_engine
 from keepsight.settings import Settings
-from keepsight.trackers.geometry import whole_frame
+from keepsight.tracking.geometry import whole_frame
 
 pytestmark = pytest.mark.filterwarnings("ignore:The image decoding:DeprecationWarning")
 
-PICTURES = probes.pictures((243, 321))[0].numpy()
+PICTURES = examples.pictures((243, 321))[0].numpy()
 
 
 def saved(index=0, mode="RGB", form="JPEG", **options):

@@ -10,11 +10,11 @@ import pytest
 
 from keepsight import sample
 from keepsight.boxes import Box, overlap
+from keepsight.datasets.sequences import find_sequences
 from keepsight.evaluation.metrics import compare, summarise
-from keepsight.evaluation.sequences import find_sequences
+from keepsight.models.loading import load_trackers
 from keepsight.settings import Settings
-from keepsight.trackers import load_trackers
-from keepsight.trackers.base import Job
+from keepsight.tracking.base import Job
 
 pytestmark = [
     pytest.mark.gpu,

@@ -12,7 +12,7 @@ from keepsight.models.capsulerrt.architecture import CLIP, WIDTH, Architecture
 from keepsight.models.capsulerrt.head import Head
 from keepsight.models.capsulerrt.pmd import HIDDEN, Pmd
 from keepsight.models.capsulerrt.routing import Capsules, ConvCaps
-from keepsight.training.capsulerrt.losses import shrinkage
+from keepsight.models.capsulerrt.training.losses import shrinkage
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keepsight.models import online_filter, ops
+from keepsight.models.common import online_filter, ops
 from keepsight.models.tact import baseline
 
 seeds = st.integers(0, 2**31)

@@ -4,10 +4,10 @@ import zlib
 
 import pytest
 
-from keepsight.models import weights
 from keepsight.models.capsulerrt.architecture import Architecture
 from keepsight.models.capsulerrt.network import CapsuleRrt
-from keepsight.models.stored import save_network
+from keepsight.models.common import weights
+from keepsight.models.common.stored import save_network
 from keepsight.models.tact.architecture import ARCHITECTURES
 from keepsight.models.tact.network import Tact
 from keepsight.trackers import states

@@ -9,7 +9,7 @@ from seeded import CASES, MODELS, picture, write_checkpoint
 
 from keepsight.boxes import Box
 from keepsight.export.exporter import Exporter
-from keepsight.models.catalogue import find_model
+from keepsight.models.registry import find_model
 from keepsight.models.tact.architecture import CANVAS
 from keepsight.runtime.cpu import CpuEngine
 from keepsight.runtime.eager import EagerEngine
@@ -31,7 +31,7 @@ def engines(tmp_path_factory):
     def engine(backbone, kind):
         source = exporter(backbone)
         if kind == "pytorch":
-            return EagerEngine({name: source.blueprint.bound(name)[1] for name in GRAPHS}, [3])
+            return EagerEngine({name: source.spec.bound(name)[1] for name in GRAPHS}, [3])
         return CpuEngine({(name, 1): source.onnx(name, 1, "fp32", for_cpu=True) for name in GRAPHS})
 
     return engine

@@ -8,8 +8,8 @@ from safetensors.numpy import save_file
 from seeded import write_checkpoint
 
 from keepsight.errors import InvalidInputError, WeightsError
-from keepsight.models.catalogue import BUNDLED, find_model
-from keepsight.models.stored import save_network
+from keepsight.models.common.stored import save_network
+from keepsight.models.registry import BUNDLED, find_model
 
 OURS = BUNDLED / "tact.safetensors"
 
@@ -21,7 +21,7 @@ def authors(tmp_path_factory):
 
 
 def load(name, path):
-    return find_model(name, path).blueprint().network
+    return find_model(name, path).spec().network
 
 
 def test_the_authors_file_loads_whatever_numbers_it_also_holds(authors):
@@ -32,7 +32,7 @@ def test_the_authors_file_loads_whatever_numbers_it_also_holds(authors):
 
 def test_saved_weights_load_unchanged(tmp_path):
     model = find_model("tact")
-    network = model.blueprint().network
+    network = model.spec().network
     save_network(network, tmp_path / "copy.safetensors", model.manifest)
     assert find_model("tact", tmp_path / "copy.safetensors").manifest == model.manifest
     torch.testing.assert_close(
@@ -97,7 +97,7 @@ def test_other_mistakes_are_named(tmp_path):
 
 def test_weights_that_are_not_finite_are_refused(tmp_path):
     model = find_model("tact")
-    network = model.blueprint().network
+    network = model.spec().network
     network.proposer.distance_gain.fill_(float("nan"))
     save_network(network, tmp_path / "nan", model.manifest)
     with pytest.raises(WeightsError, match="distance_gain holds NaN"):

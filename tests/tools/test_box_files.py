@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keepsight.boxes import Box, box_line, overlap, read_boxes
+from keepsight.boxes import Box, overlap
 from keepsight.errors import BadBoxError
+from keepsight.media.box_files import box_line, read_boxes
 
 NAN = [np.nan] * 4
 ROWS = [[10.5, 20, 30, 40.25], NAN, [-3, 22, 32, 42]]

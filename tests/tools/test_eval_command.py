@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from keepsight import Client
-from keepsight.boxes import read_boxes
 from keepsight.errors import BadFrameError, InvalidInputError
 from keepsight.evaluation.metrics import compare, max_geometric_mean, summarise
+from keepsight.media.box_files import read_boxes
 
 # The toolkit's own: old escapes, and files that it leaves open.
 toolkit = pytest.mark.filterwarnings(

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from footage import box_in, true_box, write_labels, write_pictures, write_video
 
+from keepsight.datasets.sequences import find_sequences
 from keepsight.errors import InvalidInputError
-from keepsight.evaluation.sequences import find_sequences
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::SyntaxWarning")
 
@@ -143,7 +143,7 @@ def test_pictures_are_read_without_pyav_or_grpc(tmp_path):
     write_labels(write_pictures(tmp_path, 3) / "groundtruth.txt", range(3))
     code = (
         "import sys, pathlib; sys.modules.update(av=None, grpc=None)\n"
-        "from keepsight.evaluation.sequences import find_sequences\n"
+        "from keepsight.datasets.sequences import find_sequences\n"
         "print(len(list(find_sequences(pathlib.Path(sys.argv[1]))[0].frames())))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True) == "3\n"

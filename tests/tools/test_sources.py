@@ -10,9 +10,9 @@ import pytest
 from footage import box_in, picture, true_box, write_pictures, write_video
 
 from keepsight.boxes import Box
-from keepsight.client.annotated import VideoWriter
-from keepsight.client.sources import Frame, open_source
 from keepsight.errors import BadFrameError, InvalidInputError
+from keepsight.media.annotated import VideoWriter
+from keepsight.media.sources import Frame, open_source
 from keepsight.results import Result, Target
 
 

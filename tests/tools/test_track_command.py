@@ -14,9 +14,9 @@ import pytest
 from fakes import FakeTracker, box_text, eventually, http_client, running_server
 from footage import HEIGHT, WIDTH, picture, true_box, write_pictures, write_video
 
-from keepsight.boxes import read_boxes
-from keepsight.client.sources import open_source
 from keepsight.errors import BadBoxError, BadFrameError, InvalidInputError
+from keepsight.media.box_files import read_boxes
+from keepsight.media.sources import open_source
 
 BOX = "--box", box_text(true_box(0))
 

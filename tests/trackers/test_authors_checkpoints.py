@@ -2,10 +2,10 @@ import pytest
 from seeded import CASES, picture, write_checkpoint
 
 from keepsight.boxes import Box
-from keepsight.models.catalogue import find_model
+from keepsight.models.loading import make_tracker
+from keepsight.models.registry import find_model
 from keepsight.runtime.eager import EagerEngine
-from keepsight.trackers.base import Job, ModelInfo
-from keepsight.trackers.loading import make_tracker
+from keepsight.tracking.base import Job, ModelInfo
 
 CASE = CASES[0]
 
@@ -15,8 +15,8 @@ def track(tmp_path_factory):
     model = find_model(
         "tact-18", write_checkpoint("resnet18", tmp_path_factory.mktemp("w") / "r.tar")
     )
-    blueprint = model.blueprint()
-    engine = EagerEngine({name: blueprint.bound(name)[1] for name in blueprint.graphs})
+    spec = model.spec()
+    engine = EagerEngine({name: spec.bound(name)[1] for name in spec.graphs})
     info = ModelInfo(model.name, model.digest, "eager", "fp32", "cpu", 1, "")
 
     def one_frame(search, lost_below):

@@ -18,11 +18,11 @@ from keepsight import Client
 from keepsight.boxes import Box
 from keepsight.errors import InvalidInputError, WeightsError
 from keepsight.models.capsulerrt import backbone
-from keepsight.models.catalogue import find_model
+from keepsight.models.loading import load_trackers
+from keepsight.models.registry import find_model
 from keepsight.settings import Settings
-from keepsight.trackers import load_trackers
-from keepsight.trackers.base import Job
 from keepsight.trackers.capsulerrt.area import search_area, swept
+from keepsight.tracking.base import Job
 
 
 @pytest.fixture(scope="module")
@@ -134,9 +134,9 @@ def test_it_is_served_beside_another_model_in_its_own_search(tracker, sample_cli
 
 @pytest.mark.usefixtures("vgg")
 def test_every_part_reaches_the_response():
-    blueprint = find_model("capsulerrt").blueprint()
-    inputs = {name: rows[:1] for name, rows in blueprint.graphs["locate"].probes().items()}
-    network, locate = blueprint.bound("locate")
+    spec = find_model("capsulerrt").spec()
+    inputs = {name: rows[:1] for name, rows in spec.graphs["locate"].examples().items()}
+    network, locate = spec.bound("locate")
     usual = locate(**inputs)["response"]
     for name in ("clip", "prior"):
         changed = locate(**{**inputs, name: inputs[name].flip(-1)})["response"]
@@ -162,7 +162,7 @@ def test_a_hub_that_cannot_be_reached_is_explained(monkeypatch):
 
     monkeypatch.setattr(backbone, "hf_hub_download", refuse)
     with pytest.raises(WeightsError, match=r"vgg16.*no route.*keepsight fetch"):
-        find_model("capsulerrt").blueprint()
+        find_model("capsulerrt").spec()
 
 
 @given(st.integers(200, 500), st.integers(200, 500), st.floats(0, 1), st.integers(30, 180))

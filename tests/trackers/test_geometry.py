@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keepsight.runtime.eager import EagerEngine
-from keepsight.trackers.geometry import to_canvas, to_frame, whole_frame, window
+from keepsight.tracking.geometry import to_canvas, to_frame, whole_frame, window
 
 sides = st.integers(1, 4096)
 CANVAS = (400, 666)

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from keepsight.errors import EngineError
 from keepsight.runtime.eager import EagerEngine
-from keepsight.trackers.geometry import whole_frame
 from keepsight.trackers.routines import Call, Frame, Look, run_together
+from keepsight.tracking.geometry import whole_frame
 
 
 def counting_engine(batches):

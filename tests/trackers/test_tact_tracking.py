@@ -13,7 +13,7 @@ from keepsight.boxes import Box
 from keepsight.errors import InvalidInputError
 from keepsight.server.local import LocalClient
 from keepsight.settings import Settings
-from keepsight.trackers.base import Job
+from keepsight.tracking.base import Job
 
 both_modes = pytest.mark.parametrize("search", ["auto", "full"])
 

@@ -14,22 +14,21 @@ from typer.testing import CliRunner
 
 from keepsight import sample
 from keepsight.cli import app
+from keepsight.datasets.corpus import load_corpus
 from keepsight.errors import InvalidInputError
-from keepsight.models.catalogue import BUNDLED, find_model
-from keepsight.training import loop
-from keepsight.training.capsulerrt.course import CapsuleCourse
-from keepsight.training.capsulerrt.episodes import STAGE
-from keepsight.training.course import total
-from keepsight.training.data import load_corpus
-from keepsight.training.feed import Feed
+from keepsight.models.capsulerrt.training.episodes import STAGE
+from keepsight.models.capsulerrt.training.task import CapsuleTask
+from keepsight.models.registry import BUNDLED, find_model
+from keepsight.models.tact.training.losses import measure
+from keepsight.models.tact.training.start import start_as_matched_filter
+from keepsight.models.tact.training.task import TactTask
+from keepsight.training import loop, score
+from keepsight.training.config import TrainingConfig
 from keepsight.training.layers import Layer, draw
-from keepsight.training.recipe import Recipe
+from keepsight.training.loader import Loader
 from keepsight.training.replay import Pairs
 from keepsight.training.scenes import STAGES, SceneMaker
-from keepsight.training.tact import score
-from keepsight.training.tact.course import TactCourse
-from keepsight.training.tact.losses import measure
-from keepsight.training.tact.start import start_as_matched_filter
+from keepsight.training.task import total
 
 VOC = """<annotation><size><width>600</width><height>400</height></size><object><name>cup</name>
 <bndbox><xmin>151</xmin><ymin>21</ymin><xmax>450</xmax><ymax>300</ymax></bndbox></object></annotation>"""
@@ -108,14 +107,14 @@ def test_the_heads_learn_and_the_trunk_stays_frozen(tmp_path, name):
     weights = BUNDLED / "tact.safetensors"
     if name != "tact":
         weights = write_checkpoint("resnet18", tmp_path / "r18.tar")
-    course = TactCourse(Recipe(tmp_path, name, weights, rate=1e-3), resumed=False)
-    network = course.network
+    task = TactTask(TrainingConfig(tmp_path, name, weights, rate=1e-3), resumed=False)
+    network = task.network
     images = np.stack([cv2.resize(picture(n), (128, 128)) for n in ("coffee.png", "rocket.png")])
     levels = network.backbone.trunk(torch.from_numpy(images))
     start_as_matched_filter(network, network.backbone.top(levels))
     boxes = torch.tensor([[36.0, 5, 87, 96], [50, 30, 80, 120]])
     pairs = Pairs(levels, boxes, levels, boxes * torch.tensor([[1], [0]]), (128, 128))
-    optimisers, losses = course.optimisers, []
+    optimisers, losses = task.optimisers, []
     for _ in range(6):
         losses.append(
             total(measure(network, pairs, with_context=True, generator=torch.Generator()))
@@ -126,7 +125,11 @@ def test_the_heads_learn_and_the_trunk_stays_frozen(tmp_path, name):
             optimiser.step()
             optimiser.zero_grad()
     assert losses[-1] < 0.9 * losses[0]
-    trunk = {key for key, _ in network.backbone.named_parameters("backbone") if key.split(".")[1] < "layer3"}
+    trunk = {
+        key
+        for key, _ in network.backbone.named_parameters("backbone")
+        if key.split(".")[1] < "layer3"
+    }
     assert untouched == trunk
 
 
@@ -142,9 +145,9 @@ def test_an_interrupted_run_carries_on_and_leaves_servable_weights(
         learn(run, pairs)
 
     monkeypatch.setattr(loop.Run, "_learn", interrupt_once)
-    monkeypatch.setattr(TactCourse, "stages", [replace(STAGES[0], share=1.0)])
+    monkeypatch.setattr(TactTask, "stages", [replace(STAGES[0], share=1.0)])
     corpus = load_corpus([data / "stills"], [])[0]
-    monkeypatch.setattr("keepsight.training.data.load_corpus", lambda *_: (corpus, corpus))
+    monkeypatch.setattr("keepsight.datasets.corpus.load_corpus", lambda *_: (corpus, corpus))
     command = (
         f"train --out {tmp_path} --steps 4 --replay-scenes 10 --validation-scenes 3 --runtime cpu"
     )
@@ -157,7 +160,7 @@ def test_an_interrupted_run_carries_on_and_leaves_servable_weights(
     trained = find_model("tact", tmp_path / "tact.safetensors")
     assert trained.manifest.ranges
     assert trained.manifest.notice == "Mine."
-    before, after = (each.blueprint().network.proposer for each in (find_model("tact"), trained))
+    before, after = (each.spec().network.proposer for each in (find_model("tact"), trained))
     assert not torch.equal(before.reduce.weight, after.reduce.weight)
 
 
@@ -166,22 +169,24 @@ def test_capsulerrt_trains_through_its_phases_and_then_adds_only_what_is_missing
     data, tmp_path, monkeypatch
 ):
     corpus = load_corpus([data / "stills"], [data / "videos"])[0]
-    feed = Feed(CapsuleCourse(Recipe(tmp_path, "capsulerrt", up_to="filter")), corpus, seed=0)
-    scenes = [feed[number][1] for number in range(8)]
+    loader = Loader(
+        CapsuleTask(TrainingConfig(tmp_path, "capsulerrt", up_to="filter")), corpus, seed=0
+    )
+    scenes = [loader[number][1] for number in range(8)]
     assert {len(scene.worth) == 1 for scene in scenes} == {True, False}, "filmed and made up"
     for scene in scenes:
         newest = cv2.resize(scene.views[1], (96, 96), interpolation=cv2.INTER_AREA)
         np.testing.assert_allclose(scene.clips[1, -3:].transpose(1, 2, 0), 1.0 * newest, atol=1)
     # VGG is most of the cost, and it does not learn.
-    monkeypatch.setattr(Feed, "views", lambda *_, **__: [torch.from_numpy(scenes[0].views)])
+    monkeypatch.setattr(Loader, "views", lambda *_, **__: [torch.from_numpy(scenes[0].views)])
     monkeypatch.setattr(loop, "FrozenTrunk", lambda _, trunk, __: trunk)
-    monkeypatch.setattr(CapsuleCourse, "stages", [replace(STAGE, batch=2)])
+    monkeypatch.setattr(CapsuleTask, "stages", [replace(STAGE, batch=2)])
 
     def train(name, **options):
-        recipe = Recipe(tmp_path / name, "capsulerrt", replay_scenes=10, **options)
-        run = loop.Run(replace(recipe, validation_scenes=0), corpus, corpus)
-        before = deepcopy(run.course.checkpointed.state_dict())
-        path, after = run.train(), run.course.checkpointed.state_dict()
+        config = TrainingConfig(tmp_path / name, "capsulerrt", replay_scenes=10, **options)
+        run = loop.Run(replace(config, validation_scenes=0), corpus, corpus)
+        before = deepcopy(run.task.checkpointed.state_dict())
+        path, after = run.train(), run.task.checkpointed.state_dict()
         return path, {key for key in before if torch.equal(before[key], after[key])}
 
     wide, untouched = train("wide", steps=4, up_to="prior")
@@ -192,7 +197,7 @@ def test_capsulerrt_trains_through_its_phases_and_then_adds_only_what_is_missing
     assert not any(key.startswith("0.head") for key in untouched)
     model = find_model("capsulerrt", short)
     assert model.manifest.ranges
-    assert model.blueprint().network.head.spatial.pose.out_channels == 16 * 8
+    assert model.spec().network.head.spatial.pose.out_channels == 16 * 8
     with pytest.raises(InvalidInputError, match="other parts"):
         train("wide", up_to="s-caps")
     with pytest.raises(InvalidInputError, match="--up-to cannot be earlier"):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from keepsight.errors import WeightsError
 from keepsight.models.capsulerrt.architecture import VGG
-from keepsight.models.layers import Standardise
+from keepsight.models.common.layers import Standardise
 
 log = logging.getLogger(__name__)
 

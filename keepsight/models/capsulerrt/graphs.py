@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from keepsight.models import online_filter, probes
-from keepsight.models.blueprint import Blueprint, Graph, Tensors
 from keepsight.models.capsulerrt.architecture import (
     AREA,
     CLIP,
@@ -24,6 +22,8 @@ from keepsight.models.capsulerrt.network import (
     on_target,
     sample,
 )
+from keepsight.models.common import examples, online_filter
+from keepsight.models.common.spec import ExportSpec, Graph, Tensors
 
 
 def extract(network: CapsuleRrt, image: Tensor) -> Tensors:
@@ -105,12 +105,12 @@ def measure(
     return {"fitted": fitted, "next_patch": blended}
 
 
-def blueprint(network: CapsuleRrt) -> Blueprint:
+def spec(network: CapsuleRrt) -> ExportSpec:
     """The graphs that serve `network`."""
     graph = partial(Graph.of, known=cache(partial(_probe, network)))
     memory = network.architecture.memory
     graphs = {
-        "extract": graph(extract, heavy=True),
+        "extract": graph(extract, low_precision=True),
         "augment": graph(augment),
         "remember": graph(remember),
         "adapt": graph(adapt),
@@ -118,13 +118,13 @@ def blueprint(network: CapsuleRrt) -> Blueprint:
         "locate": graph(locate, also=("frame", *memory) if memory else ()),
         "measure": graph(measure),
     }
-    return Blueprint(network, graphs, network.vgg)
+    return ExportSpec(network, graphs, network.vgg)
 
 
 @torch.no_grad()
 def _probe(network: CapsuleRrt) -> Tensors:
     """Every input that a graph takes, as a real run would give it."""
-    image, box = probes.pictures(AREA)
+    image, box = examples.pictures(AREA)
     seen = extract(network, image)
     first = torch.eye(FILTER_SAMPLES)[:1].repeat(len(box), 1)
     kept = {

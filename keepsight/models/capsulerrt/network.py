@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from keepsight.models import online_filter
-from keepsight.models.aligner import PATCH_MARGIN, Aligner, grow
 from keepsight.models.capsulerrt.architecture import FILTER_CHANNELS, STRIDE, WIDTH, Architecture
 from keepsight.models.capsulerrt.backbone import Vgg
 from keepsight.models.capsulerrt.head import Head
-from keepsight.models.layers import Projection
-from keepsight.models.sizes import PATCH
-from keepsight.models.stored import load_tensors
+from keepsight.models.common import online_filter
+from keepsight.models.common.aligner import PATCH_MARGIN, Aligner, grow
+from keepsight.models.common.layers import Projection
+from keepsight.models.common.sizes import PATCH
+from keepsight.models.common.stored import load_tensors
 
 
 class CapsuleRrt(nn.Module):

@@ -64,10 +64,10 @@ class ConvCaps(nn.Module):
             # Gradients pass through the last round alone, which halves the time to train.
             _, *fitted = self._maximise(votes.detach(), shares.detach())
             shares = _assign(*fitted).detach() * guide * given  # Equation 4.
-        mean, log_odds, _, _ = self._maximise(votes, shares)
+        mean, logits, _, _ = self._maximise(votes, shares)
         return Capsules(
             mean.reshape(batch, outputs, numbers, height, width),
-            log_odds.sigmoid().reshape(batch, outputs, height, width),
+            logits.sigmoid().reshape(batch, outputs, height, width),
         )
 
     def _maximise(self, votes: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -83,10 +83,10 @@ class ConvCaps(nn.Module):
         return mean, self.allowance[:, None] - cost, squares, variance
 
 
-def _assign(log_odds: Tensor, squares: Tensor, variance: Tensor) -> Tensor:
+def _assign(logits: Tensor, squares: Tensor, variance: Tensor) -> Tensor:
     """The E step: the chance [B, I, J, N] that each capsule belongs to each one above it."""
     distances = (squares * (-0.5 / variance)[:, None]).sum(3)
-    heights = -F.softplus(-log_odds) - variance.log().sum(2) / 2
+    heights = -F.softplus(-logits) - variance.log().sum(2) / 2
     return (distances + heights[:, None]).softmax(2)
 
 

@@ -6,7 +6,7 @@ import timm
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from keepsight.models.layers import Standardise
+from keepsight.models.common.layers import Standardise
 from keepsight.models.tact.architecture import Architecture
 
 

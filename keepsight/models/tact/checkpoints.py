@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from keepsight.errors import WeightsError
-from keepsight.models.stored import fill, load_tensors, stored_state
+from keepsight.models.common.stored import fill, load_tensors, stored_state
+from keepsight.models.common.weights import is_safetensors
 from keepsight.models.tact.architecture import Architecture
 from keepsight.models.tact.network import Tact
-from keepsight.models.weights import is_safetensors
 
 # Our name for each part, and the authors'. Their files also hold second names for the towers.
 _AUTHORS_NAMES = {

@@ -5,9 +5,10 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from keepsight.models import probes
-from keepsight.models.blueprint import Blueprint, Graph, Tensors
-from keepsight.models.tact import glimpse, window
+from keepsight.models.common import correlation as glimpse
+from keepsight.models.common import examples
+from keepsight.models.common.spec import ExportSpec, Graph, Tensors
+from keepsight.models.tact import window
 from keepsight.models.tact.architecture import (
     CANVAS,
     CELL,
@@ -70,17 +71,17 @@ def match(
     }
 
 
-def blueprint(network: Tact) -> Blueprint:
+def spec(network: Tact) -> ExportSpec:
     """The graphs that serve `network`."""
     on_frame, on_window = (cache(partial(_probe, network, canvas)) for canvas in (CANVAS, WINDOW))
 
     on_glimpse = cache(partial(_probe_glimpse, network))
     graph = partial(Graph.of, choices=("context_boxes", "candidates"))
     graphs = {
-        "frame_features": graph(features, on_frame, heavy=True),
+        "frame_features": graph(features, on_frame, low_precision=True),
         "frame_enrol": graph(partial(enrol, CANVAS), on_frame),
         "frame_match": graph(match, on_frame),
-        "window_features": graph(features, on_window, heavy=True),
+        "window_features": graph(features, on_window, low_precision=True),
         "window_enrol": graph(partial(enrol, WINDOW), on_window),
         "window_locate": graph(window.locate, on_window),
         "window_fit": graph(window.fit, on_window),
@@ -88,11 +89,11 @@ def blueprint(network: Tact) -> Blueprint:
         "glimpse_grey": graph(glimpse.grey, on_glimpse),
         "glimpse_compare": graph(glimpse.compare, on_glimpse),
     }
-    return Blueprint(network, graphs, network.backbone)
+    return ExportSpec(network, graphs, network.backbone)
 
 
 def _probe_glimpse(network: Tact) -> Tensors:
-    image = probes.pictures(GLIMPSE)[0]
+    image = examples.pictures(GLIMPSE)[0]
     grey = glimpse.grey(network, image)["grey"]
     return {"image": image, "grey": grey, "earlier": grey.roll((2, -3), (1, 2))}
 
@@ -100,7 +101,7 @@ def _probe_glimpse(network: Tact) -> Tensors:
 @torch.no_grad()
 def _probe(network: Tact, canvas: tuple[int, int]) -> Tensors:
     """Every input that a graph on this canvas takes, as a real run would give it."""
-    image, box = probes.pictures(canvas)
+    image, box = examples.pictures(canvas)
     maps = features(network, image)
     known = {"image": image, "box": box, **maps, **enrol(canvas, network, box=box, **maps)}
     if canvas == WINDOW:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from keepsight.models.ops import correlate
+from keepsight.models.common.ops import correlate
 from keepsight.models.tact.architecture import POOLED, PYRAMID
 
 GROUPS = 16

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from keepsight.models import ops
-from keepsight.models.aligner import PATCH_MARGIN, Aligner, grow
-from keepsight.models.layers import Projection
-from keepsight.models.sizes import PATCH
+from keepsight.models.common import ops
+from keepsight.models.common.aligner import PATCH_MARGIN, Aligner, grow
+from keepsight.models.common.layers import Projection
+from keepsight.models.common.sizes import PATCH
 from keepsight.models.tact.architecture import (
     CANDIDATE_OVERLAP,
     CELL,

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from keepsight.models import online_filter
-from keepsight.models.blueprint import Tensors
+from keepsight.models.common import online_filter
+from keepsight.models.common.spec import Tensors
 from keepsight.models.tact.architecture import CELL, FILTER_CHANNELS, WINDOW
 from keepsight.models.tact.network import Tact
 

@@ -18,9 +18,6 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.types import Message, Receive, Scope, Send
 
 from keepsight.boxes import Box
-from keepsight.client.outputs import json_line
-from keepsight.client.sources import video_frames
-from keepsight.client.video import Video
 from keepsight.errors import (
     FullError,
     InvalidInputError,
@@ -29,6 +26,9 @@ from keepsight.errors import (
     UnavailableError,
 )
 from keepsight.frames import Frame, RawImage
+from keepsight.media.outputs import json_line
+from keepsight.media.sources import video_frames
+from keepsight.media.video import Video
 from keepsight.results import Outcome, Search, result_of
 from keepsight.server.http import TheService, body_chunks
 from keepsight.server.service import Service, settled

@@ -11,9 +11,9 @@ from keepsight.models.capsulerrt.architecture import (
     FILTER_TAPS,
     VIEWS,
 )
-from keepsight.runtime.base import Crop, Row
-from keepsight.trackers.memory import Memory
+from keepsight.runtime.engine import Crop, Row
 from keepsight.trackers.routines import Call, Look, Routine
+from keepsight.tracking.memory import Memory
 
 _FIRST, _RECENT = 1 + len(VIEWS), 9
 _MEMORY = Memory(_FIRST, _RECENT, older=FILTER_SAMPLES - _FIRST - _RECENT, older_every=4)

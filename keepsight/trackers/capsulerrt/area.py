@@ -6,8 +6,8 @@ import numpy as np
 
 from keepsight.boxes import Floats
 from keepsight.models.capsulerrt.architecture import AREA, TARGET_SIDE
-from keepsight.runtime.base import Crop
-from keepsight.trackers.geometry import centre, viewed_size, window
+from keepsight.runtime.engine import Crop
+from keepsight.tracking.geometry import centre, viewed_size, window
 
 _ZOOMS_PER_OCTAVE = 4
 _STEP = 16

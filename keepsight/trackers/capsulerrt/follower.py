@@ -7,11 +7,12 @@ import numpy as np
 
 from keepsight.boxes import Box, Floats
 from keepsight.models.capsulerrt.architecture import Architecture
-from keepsight.runtime.base import Crop, Row
-from keepsight.trackers.base import Sighting
+from keepsight.runtime.engine import Crop, Row
 from keepsight.trackers.capsulerrt import adaptation
 from keepsight.trackers.capsulerrt.area import search_area, swept
-from keepsight.trackers.geometry import (
+from keepsight.trackers.routines import Call, Frame, Routine
+from keepsight.tracking.base import TargetResult
+from keepsight.tracking.geometry import (
     centre,
     from_shares,
     to_canvas,
@@ -19,7 +20,6 @@ from keepsight.trackers.geometry import (
     to_shares,
     viewed_size,
 )
-from keepsight.trackers.routines import Call, Frame, Routine
 
 _UPDATE_EVERY, _KEEP_EVERY = 20, 3
 _WRAP = 60_000
@@ -87,16 +87,16 @@ class Follower:
         self._above = _FOR_DECODER if architecture.has("s-caps") else _FOR_FILTER
         self._lost_below = lost_below
 
-    def open(self, frame: Frame, box: Box) -> Routine[Sighting]:
+    def open(self, frame: Frame, box: Box) -> Routine[TargetResult]:
         """Start on a target. Less than a pixel counts as one."""
         least = box._replace(w=max(box.w, 1), h=max(box.h, 1))
         corners = np.array(least.corners)
         crop = search_area(frame.width, frame.height, corners)
         known = yield from adaptation.enrol(crop, _on_canvas(corners, crop), self._memory)
         track = Track(*to_shares(corners, frame.width, frame.height), least.w / least.h)
-        return Sighting({**known, "track": np.array(track)}, box, 1.0)
+        return TargetResult({**known, "track": np.array(track)}, box, 1.0)
 
-    def follow(self, frame: Frame, state: Row, gap: float) -> Routine[Sighting]:
+    def follow(self, frame: Frame, state: Row, gap: float) -> Routine[TargetResult]:
         """Find it in a later frame, `gap` usual intervals after the last."""
         last, size = Track(*state["track"].tolist()), (frame.width, frame.height)
         expected, above = from_shares(last[:4], *size), self._above
@@ -127,7 +127,7 @@ class Follower:
             state = yield from adaptation.update(state)
         score = min(1.0, max(0.0, height))
         box = Box.from_corners(*corners).clipped(*size) if score >= self._lost_below else None
-        return Sighting({**state, "track": np.array(track, float)}, box, score)
+        return TargetResult({**state, "track": np.array(track, float)}, box, score)
 
     def _search(self, frame: Frame, state: Row, expected: Floats, reach: float) -> Routine[_Peak]:
         """Look round the box `expected`, favouring places within `reach` of its sizes."""

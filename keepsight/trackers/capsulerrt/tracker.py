@@ -13,14 +13,14 @@ from keepsight.models.capsulerrt.architecture import (
     WIDTH,
     Architecture,
 )
-from keepsight.models.sizes import PATCH
-from keepsight.models.weights import Manifest
-from keepsight.runtime.base import Engine
-from keepsight.trackers.base import ModelInfo
+from keepsight.models.common.sizes import PATCH
+from keepsight.models.common.weights import Manifest
+from keepsight.runtime.engine import Engine
 from keepsight.trackers.capsulerrt.follower import Follower, Track
-from keepsight.trackers.geometry import is_possible
 from keepsight.trackers.on_engine import EngineTracker
 from keepsight.trackers.states import Arrays, Layout
+from keepsight.tracking.base import ModelInfo
+from keepsight.tracking.geometry import is_possible
 
 
 class CapsuleTracker(EngineTracker):

@@ -12,10 +12,10 @@ from keepsight.models.tact.architecture import (
     FILTER_TAPS,
     WINDOW,
 )
-from keepsight.runtime.base import Crop, Row
-from keepsight.trackers.geometry import centre, side, to_canvas, to_frame, viewed_size, window
-from keepsight.trackers.memory import Memory
+from keepsight.runtime.engine import Crop, Row
 from keepsight.trackers.routines import Call, Frame, Look, Routine
+from keepsight.tracking.geometry import centre, side, to_canvas, to_frame, viewed_size, window
+from keepsight.tracking.memory import Memory
 
 CELLS = (WINDOW[0] // CELL, WINDOW[1] // CELL)
 TARGET_SIDE = 52

@@ -3,16 +3,16 @@
 import numpy as np
 
 from keepsight.boxes import Box, Floats
-from keepsight.models.weights import Calibration
-from keepsight.runtime.base import Row
-from keepsight.trackers.base import Sighting
-from keepsight.trackers.geometry import centre, side
+from keepsight.models.common.weights import Calibration
+from keepsight.runtime.engine import Row
 from keepsight.trackers.routines import Frame, Routine
 from keepsight.trackers.tact import appearance, coasting, full
 from keepsight.trackers.tact.candidates import Candidate, examine, sigmoid
 from keepsight.trackers.tact.coasting import Anchor
 from keepsight.trackers.tact.look_alike import LookAlike
 from keepsight.trackers.tact.track import Track
+from keepsight.tracking.base import TargetResult
+from keepsight.tracking.geometry import centre, side
 
 _DOUBT_DISCOUNT = 5.5
 _COAST_ABOVE = 0.3
@@ -25,7 +25,7 @@ class AutoSearch:
         self._calibration = calibration
         self._lost_below = lost_below
 
-    def open(self, frame: Frame, box: Box) -> Routine[Sighting]:
+    def open(self, frame: Frame, box: Box) -> Routine[TargetResult]:
         """Start on a target."""
         track = Track.starting(frame, box)
         template = yield from full.enrol(frame, box)
@@ -34,16 +34,16 @@ class AutoSearch:
         # This frame's features are at hand, so a look-alike is cheapest to find now.
         here = yield from examine(frame, state, track.corners(frame), track.reach(1))
         twin = yield from _survey(frame, state, here, LookAlike())
-        return Sighting(_with({**state, **coasting.adrift()}, track, twin), box, 1.0)
+        return TargetResult(_with({**state, **coasting.adrift()}, track, twin), box, 1.0)
 
-    def follow(self, frame: Frame, state: Row, gap: float) -> Routine[Sighting]:
+    def follow(self, frame: Frame, state: Row, gap: float) -> Routine[TargetResult]:
         """Find it in a later frame, `gap` usual intervals after the last."""
         sighting, _ = yield from self.follow_with_evidence(frame, state, gap)
         return sighting
 
     def follow_with_evidence(
         self, frame: Frame, state: Row, gap: float
-    ) -> Routine[tuple[Sighting, float]]:
+    ) -> Routine[tuple[TargetResult, float]]:
         """`follow`, and what the score was worked out from."""
         last, frames = Track(*state["track"].tolist()), max(gap, 1)
         twin = LookAlike(*state["look_alike"].tolist()).faded()
@@ -91,12 +91,12 @@ class AutoSearch:
 
     def _report(
         self, frame: Frame, state: Row, corners: Floats, evidence: float, log_odds: float
-    ) -> tuple[Sighting, float]:
+    ) -> tuple[TargetResult, float]:
         if self._calibration:
             log_odds = self._calibration.slope * evidence + self._calibration.bias
         score = float(sigmoid(log_odds))
         box = Box.from_corners(*corners).clipped(frame.width, frame.height)
-        return Sighting(state, box if score >= self._lost_below else None, score), evidence
+        return TargetResult(state, box if score >= self._lost_below else None, score), evidence
 
 
 def _with(state: Row, track: Track, twin: LookAlike) -> Row:

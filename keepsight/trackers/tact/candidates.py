@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from keepsight.boxes import Floats
-from keepsight.runtime.base import Row
-from keepsight.trackers.geometry import centre
+from keepsight.runtime.engine import Row
 from keepsight.trackers.routines import Frame, Routine
 from keepsight.trackers.tact import appearance
 from keepsight.trackers.tact.appearance import View
+from keepsight.tracking.geometry import centre
 
 _FILTER_SHARE = 0.6
 """The online filter's say in which cell wins. TACT's first stage has the rest."""

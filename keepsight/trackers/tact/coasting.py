@@ -7,9 +7,9 @@ import numpy as np
 
 from keepsight.boxes import Floats
 from keepsight.models.tact.architecture import GLIMPSE, GLIMPSE_MARGIN
-from keepsight.runtime.base import Crop, Rectangle, Row, Value
-from keepsight.trackers.geometry import from_shares, to_shares
+from keepsight.runtime.engine import Crop, Rectangle, Row, Value
 from keepsight.trackers.routines import Call, Frame, Look, Routine
+from keepsight.tracking.geometry import from_shares, to_shares
 
 MOST_FRAMES = 4
 _ALIKE_ABOVE = 0.82

@@ -4,10 +4,10 @@ import numpy as np
 
 from keepsight.boxes import Box
 from keepsight.models.tact.architecture import CANVAS
-from keepsight.runtime.base import Row
-from keepsight.trackers.base import Sighting
-from keepsight.trackers.geometry import to_canvas, to_frame, whole_frame
+from keepsight.runtime.engine import Row
 from keepsight.trackers.routines import Call, Frame, Look, Routine
+from keepsight.tracking.base import TargetResult
+from keepsight.tracking.geometry import to_canvas, to_frame, whole_frame
 
 _BOTH_MAPS = ("query", "search")
 
@@ -41,12 +41,12 @@ class FullSearch:
     def __init__(self, lost_below: float) -> None:
         self._lost_below = lost_below
 
-    def open(self, frame: Frame, box: Box) -> Routine[Sighting]:
+    def open(self, frame: Frame, box: Box) -> Routine[TargetResult]:
         """Start on a target."""
-        return Sighting((yield from enrol(frame, box)), box, 1.0)
+        return TargetResult((yield from enrol(frame, box)), box, 1.0)
 
-    def follow(self, frame: Frame, state: Row, gap: float) -> Routine[Sighting]:
+    def follow(self, frame: Frame, state: Row, gap: float) -> Routine[TargetResult]:
         """Find it in a later frame."""
         found = yield from search(frame, state, count=1)
         score, box = found[0] if found else (0.0, Box.from_corners(0, 0, frame.width, frame.height))
-        return Sighting(state, box if score >= self._lost_below else None, score)
+        return TargetResult(state, box if score >= self._lost_below else None, score)

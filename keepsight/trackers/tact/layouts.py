@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from keepsight.models.sizes import PATCH
+from keepsight.models.common.sizes import PATCH
 from keepsight.models.tact.architecture import (
     FILTER_CHANNELS,
     FILTER_SAMPLES,

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from keepsight.boxes import Box, Floats
 from keepsight.errors import InvalidInputError
-from keepsight.trackers.geometry import centre, from_shares, is_possible, to_shares
 from keepsight.trackers.routines import Frame
 from keepsight.trackers.tact.candidates import Candidate, sigmoid
+from keepsight.tracking.geometry import centre, from_shares, is_possible, to_shares
 
 # Thresholds on a candidate's `confidence`, which is in log-odds.
 _LEARN_ABOVE = 0.6

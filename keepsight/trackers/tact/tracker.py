@@ -1,12 +1,10 @@
 """TACT's two search modes behind the `Tracker` protocol."""
 
 from keepsight.errors import InvalidInputError
+from keepsight.models.common.weights import Manifest
 from keepsight.models.tact.architecture import Architecture
-from keepsight.models.weights import Manifest
 from keepsight.results import Search
-from keepsight.runtime.base import Engine
-from keepsight.trackers.base import ModelInfo
-from keepsight.trackers.geometry import is_possible
+from keepsight.runtime.engine import Engine
 from keepsight.trackers.on_engine import EngineTracker, Method
 from keepsight.trackers.states import Arrays
 from keepsight.trackers.tact.auto import AutoSearch
@@ -14,6 +12,8 @@ from keepsight.trackers.tact.coasting import MOST_FRAMES, Anchor, adrift
 from keepsight.trackers.tact.full import FullSearch
 from keepsight.trackers.tact.layouts import layouts
 from keepsight.trackers.tact.track import Track
+from keepsight.tracking.base import ModelInfo
+from keepsight.tracking.geometry import is_possible
 
 
 class TactTracker(EngineTracker):

@@ -1,0 +1,43 @@
+"""A tracker that costs nothing, which leaves the server's own work to be timed."""
+
+from collections.abc import Sequence
+from typing import get_args
+
+from keepsight.boxes import Box, Pixels
+from keepsight.results import Search
+from keepsight.settings import Settings
+from keepsight.tracking.base import Job, ModelInfo, TargetResult, Tracker
+
+
+class FreeTracker:
+    """Every target stays where it was opened, and that box is its state."""
+
+    info = ModelInfo("free", "0" * 64, "none", "none", "none", 64, "It tracks nothing.")
+    searches = get_args(Search)
+
+    def prepare(self, pixels: Pixels) -> None:
+        """Drop the frame."""
+
+    def prepare_jpeg(self, data: bytes) -> None:
+        """Leave the decoding to the server."""
+
+    def step(self, jobs: Sequence[Job]) -> list[list[TargetResult]]:
+        """See `Tracker.step`."""
+        return [[TargetResult(box, box, 1.0) for box in (*job.follow, *job.open)] for job in jobs]
+
+    def is_stateless(self, search: Search) -> bool:
+        """A state never changes."""
+        return True
+
+    def dump(self, state: Box) -> bytes:
+        """See `Tracker.dump`."""
+        return ",".join(map(str, state)).encode()
+
+    def load(self, data: bytes) -> Box:
+        """See `Tracker.load`."""
+        return Box.parse(data.decode())
+
+
+def load_trackers(settings: Settings) -> dict[str, Tracker]:
+    """What the server is given in place of its models."""
+    return {"free": FreeTracker()}

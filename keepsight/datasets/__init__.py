@@ -1,0 +1,1 @@
+"""Labelled pictures and sequences on disk."""

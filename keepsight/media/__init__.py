@@ -1,0 +1,1 @@
+"""Pictures, video, live sources, and the writers of results."""

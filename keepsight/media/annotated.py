@@ -1,0 +1,108 @@
+"""The tracked frames as an H.264 video, with their boxes drawn on."""
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import cv2
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
+
+from keepsight.boxes import Pixels
+from keepsight.media.sources import Frame
+from keepsight.results import Result
+
+_COLOURS = [(61, 220, 151), (255, 196, 61), (90, 176, 255), (255, 122, 198), (186, 148, 255)]
+_LOST, _INK = (255, 107, 107), (12, 16, 22)
+_TICKS_PER_S = 90_000
+_QUEUED = 4
+
+
+def draw(pixels: Pixels, result: Result) -> Pixels:
+    """A copy of the frame with each target's box and score, or a note that it is lost."""
+    canvas = pixels.copy()
+    height, width = canvas.shape[:2]
+    unit = max(1.0, max(height, width) / 800)
+    pad, weight = round(4 * unit), round(unit)
+
+    def label(text: str, x: int, bottom: int, colour: tuple[int, int, int]) -> int:
+        font = cv2.FONT_HERSHEY_SIMPLEX, 0.5 * unit
+        (w, h), _ = cv2.getTextSize(text, *font, weight)
+        w, h = w + 2 * pad, h + 2 * pad
+        x, top = max(min(x, width - w), 0), max(bottom - h, 0)
+        cv2.rectangle(canvas, (x, top), (x + w, top + h), colour, cv2.FILLED)
+        cv2.putText(canvas, text, (x + pad, top + h - pad), *font, _INK, weight, cv2.LINE_AA)
+        return top
+
+    notes_bottom = height - 3 * pad
+    for target in result.targets:
+        name = f"#{target.id} " if len(result.targets) > 1 else ""
+        if target.box is None:
+            notes_bottom = label(f"{name}lost", 3 * pad, notes_bottom, _LOST) - pad
+            continue
+        colour = _COLOURS[target.id % len(_COLOURS)]
+        x0, y0, x1, y1 = map(round, target.box.corners)
+        cv2.rectangle(canvas, (x0, y0), (x1, y1), colour, 2 * weight)
+        label(f"{name}{target.score:.2f}", x0 - weight, y0, colour)
+    return canvas
+
+
+class VideoWriter:
+    """Draws and encodes on a thread of its own, and keeps each frame's time."""
+
+    def __init__(self, path: Path, rate: float | None) -> None:
+        self._rate = Fraction(rate or 30).limit_denominator(1001)
+        self._container = av.open(str(path.absolute()), "w", options={"movflags": "+faststart"})
+        self._stream = self._container.add_stream(
+            "libx264", self._rate, {"preset": "veryfast", "crf": "21"}
+        )
+        codec = self._stream.codec_context
+        codec.pix_fmt, codec.time_base = "yuv420p", Fraction(1, _TICKS_PER_S)
+        codec.max_b_frames = 0  # With them, uneven times give a wrong duration.
+        # Untagged, players guess the colours from the size.
+        codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
+        codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
+        self._reformatter = VideoReformatter()
+        self._origin_s: float | None = None
+        self._tick = -1
+        self._pool = ThreadPoolExecutor(1, "encode")
+        self._queued: deque[Future[None]] = deque()
+
+    def write(self, frame: Frame, result: Result) -> None:
+        """Queue a frame, waiting only if the encoder has fallen behind."""
+        self._queued.append(self._pool.submit(self._encode, frame, result))
+        if len(self._queued) > _QUEUED:
+            self._queued.popleft().result()
+
+    def close(self) -> None:
+        """Finish the file."""
+        self._pool.shutdown()
+        with self._container:
+            if self._origin_s is not None:
+                self._container.mux(self._stream.encode())
+        for queued in self._queued:
+            queued.result()
+
+    def _encode(self, frame: Frame, result: Result) -> None:
+        canvas = draw(frame.pixels, result)
+        height, width = canvas.shape[:2]
+        if height % 2 or width % 2:  # The format that browsers play has even sides.
+            padded = cv2.copyMakeBorder(canvas, 0, height % 2, 0, width % 2, cv2.BORDER_REPLICATE)
+            canvas = padded.astype(canvas.dtype, copy=False)
+        time_s = float(frame.number / self._rate) if frame.time_s is None else frame.time_s
+        if self._origin_s is None:
+            self._origin_s = time_s
+            self._stream.height, self._stream.width = canvas.shape[:2]
+        picture = self._reformatter.reformat(
+            av.VideoFrame.from_numpy_buffer(canvas, "rgb24"),
+            self._stream.width,
+            self._stream.height,
+            "yuv420p",
+            dst_colorspace=Colorspace.ITU709,
+            dst_color_range=ColorRange.MPEG,
+            threads=1,
+        )
+        self._tick = max(round((time_s - self._origin_s) * _TICKS_PER_S), self._tick + 1)
+        picture.pts, picture.time_base = self._tick, Fraction(1, _TICKS_PER_S)
+        self._container.mux(self._stream.encode(picture))

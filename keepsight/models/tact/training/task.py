@@ -1,0 +1,69 @@
+"""How TACT is trained."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from keepsight.export.quantise import Ranges
+from keepsight.models.common.stored import save_network
+from keepsight.models.common.weights import Calibration, Manifest
+from keepsight.models.tact.architecture import ARCHITECTURES
+from keepsight.models.tact.checkpoints import load_network
+from keepsight.models.tact.network import Tact
+from keepsight.models.tact.training.losses import measure
+from keepsight.models.tact.training.start import start_as_matched_filter
+from keepsight.training.config import TrainingConfig
+from keepsight.training.optimiser import make_optimisers
+from keepsight.training.replay import Pairs
+from keepsight.training.scenes import STAGES, SceneMaker
+from keepsight.training.task import Task
+
+_CONTEXT_FROM = 0.75
+"""The share of the run that passes before the context module joins: the paper's first phase."""
+
+
+class TactTask(Task):
+    """Everything but the trunk learns, in one phase."""
+
+    stages, scene_maker = STAGES, SceneMaker
+    network: Tact
+
+    def __init__(self, config: TrainingConfig, *, resumed: bool) -> None:
+        super().__init__(config)
+        architecture = ARCHITECTURES[config.model]
+        if config.weights and not resumed:
+            network = load_network(architecture, config.weights)
+        else:
+            network = Tact(architecture, pretrained=not resumed)
+        self.network = self.checkpointed = network.to(config.device)
+        self.backbone = network.backbone
+        network.requires_grad_(True).backbone.requires_grad_(False)
+        for layer in (network.backbone.layer3, network.backbone.layer4):
+            layer.requires_grad_(True)
+        self.optimisers = make_optimisers(network, config.rate)
+
+    def trunk(self, image: Tensor) -> list[Tensor]:
+        """See `Task.trunk`."""
+        return self.network.backbone.trunk(image)
+
+    def initialise(self, levels: list[Tensor]) -> None:
+        """See `Task.initialise`."""
+        start_as_matched_filter(self.network, levels)
+
+    def measure(self, pairs: Pairs, step: int, generator: torch.Generator) -> dict[str, Tensor]:
+        """See `Task.measure`."""
+        # Weights that are being fine-tuned have their context module already.
+        with_context = bool(self.config.weights) or step >= _CONTEXT_FROM * self.config.steps
+        return measure(self.network, pairs, with_context=with_context, generator=generator)
+
+    def write(self, path: Path, ranges: Ranges | None) -> None:
+        """See `Task.write`."""
+        manifest = Manifest(
+            model=self.config.model,
+            lost_below=0.4,
+            calibration=Calibration(),
+            ranges=ranges,
+            notice=self.config.notice,
+        )
+        save_network(self.network, path, manifest)

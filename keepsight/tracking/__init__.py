@@ -1,0 +1,1 @@
+"""The batched step that all trackers share, and the states of its targets."""
