@@ -1,9 +1,8 @@
 """What every HTTP route shares: the service, the guard, bounded bodies and the shape of errors."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Annotated
+from collections.abc import AsyncGenerator
+from typing import IO, Annotated
 
 from fastapi import Depends, Request
 from fastapi.exceptions import RequestValidationError
@@ -98,7 +97,7 @@ async def error_response(request: Request, error: Exception) -> JSONResponse:
     return JSONResponse({"code": code, "detail": detail}, status, headers)
 
 
-async def body_chunks(request: Request, limit: int) -> AsyncIterator[bytes]:
+async def body_chunks(request: Request, limit: int) -> AsyncGenerator[bytes]:
     """A request's body as it arrives, refused as soon as it is over `limit` bytes or stalls."""
     timeout_s = request.app.state.service.settings.upload_timeout_s
     size, chunks = 0, request.stream()
@@ -135,26 +134,41 @@ async def read_body(request: Request, limit: int) -> bytes:
         chunks.clear()
 
 
-async def read_image(request: Request, limit: int) -> bytes:
-    """The image file in a body: the whole of it, or the multipart field `frame`."""
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        return await read_body(request, limit)
-    body = await read_body(request, limit + _FORM_BYTES)
+def is_form(request: Request) -> bool:
+    """Whether the body is a multipart form, rather than the file itself."""
+    return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
 
-    async def replay() -> AsyncGenerator[bytes, None]:
-        yield body
 
-    parser = MultiPartParser(request.headers, replay(), max_files=1, max_fields=8)
-    parser.spool_max_size = len(body) + 1  # It is in memory already; keep it off the disk.
+async def form_file(
+    request: Request,
+    chunks: AsyncGenerator[bytes],
+    field: str,
+    refusal: type[KeepsightError],
+    memory_bytes: int = MultiPartParser.spool_max_size,
+) -> IO[bytes]:
+    """A form's only file, for the caller to close. One over `memory_bytes` goes to the disk."""
+    parser = MultiPartParser(request.headers, chunks, max_files=1, max_fields=8)
+    parser.spool_max_size = memory_bytes
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError) as error:
-        raise BadFrameError(f"the multipart body cannot be read: {error}") from None
-    async with contextlib.AsyncExitStack() as cleanup:
-        cleanup.push_async_callback(form.close)
-        upload = form.get("frame")
-        if not isinstance(upload, UploadFile) or len(form) > 1:
-            raise BadFrameError(
-                "the form must hold one file, in the field `frame`; all else goes in the query"
-            )
-        return await upload.read()
+        raise refusal(f"the multipart body cannot be read: {error}") from None
+    if isinstance(upload := form.get(field), UploadFile) and len(form) == 1:
+        return upload.file
+    await form.close()
+    raise refusal(
+        f"the form must hold one file, in the field `{field}`; all else goes in the query"
+    )
+
+
+async def read_image(request: Request, limit: int) -> bytes:
+    """The image file in a body: the whole of it, or the multipart field `frame`."""
+    if not is_form(request):
+        return await read_body(request, limit)
+    body = await read_body(request, limit + _FORM_BYTES)
+
+    async def replay() -> AsyncGenerator[bytes]:
+        yield body
+
+    with await form_file(request, replay(), "frame", BadFrameError, len(body)) as file:
+        return file.read()

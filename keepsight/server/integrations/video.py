@@ -13,8 +13,6 @@ from typing import IO, Annotated, Any
 from fastapi import APIRouter, Depends, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
-from starlette.datastructures import UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.types import Message, Receive, Scope, Send
 
 from keepsight.boxes import Box
@@ -30,7 +28,7 @@ from keepsight.media.outputs import json_line
 from keepsight.media.sources import video_frames
 from keepsight.media.video import Video
 from keepsight.results import Outcome, Search, result_of
-from keepsight.server.http import TheService, body_chunks
+from keepsight.server.http import TheService, body_chunks, form_file, is_form
 from keepsight.server.service import Service, settled
 from keepsight.server.session import Session
 
@@ -125,24 +123,14 @@ async def track_video(
 
 async def _receive(request: Request, limit: int, cleanup: contextlib.AsyncExitStack) -> IO[bytes]:
     """The upload, in a nameless file: most MP4s can only be read from their end."""
-    chunks = (chunk async for chunk in body_chunks(request, limit))
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        file = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        async for chunk in chunks:
-            await asyncio.to_thread(file.write, chunk)
-        file.seek(0)
-        return file
-    try:
-        form = await MultiPartParser(request.headers, chunks, max_files=1, max_fields=8).parse()
-    except (MultiPartException, ValueError) as error:
-        raise InvalidInputError(f"the multipart body cannot be read: {error}") from None
-    cleanup.push_async_callback(form.close)
-    upload = form.get("video")
-    if not isinstance(upload, UploadFile) or len(form) > 1:
-        raise InvalidInputError(
-            "the form must hold one file, in the field `video`; all else goes in the query"
-        )
-    return upload.file
+    chunks = body_chunks(request, limit)
+    if is_form(request):
+        return cleanup.enter_context(await form_file(request, chunks, "video", InvalidInputError))
+    file = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    async for chunk in chunks:
+        await asyncio.to_thread(file.write, chunk)
+    file.seek(0)
+    return file
 
 
 def _decode(file: IO[bytes], start: int, max_pixels: int) -> Generator[Frame]:
