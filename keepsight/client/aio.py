@@ -2,13 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
-from pathlib import Path
 from typing import Any, Self
 
-from keepsight.client.base import Item, Options, SessionBase, Window, unless_dropped
+from keepsight.client.base import Item, SessionBase, Window, unless_dropped
 from keepsight.client.inputs import Boxes, BoxLike, ImageLike
-from keepsight.client.remote import Remote
-from keepsight.results import Delivery, Result, Search, ServedModel, result_of
+from keepsight.client.sync import ClientBase
+from keepsight.results import Result, ServedModel, result_of
 
 
 class AsyncSession(SessionBase):
@@ -73,32 +72,10 @@ class AsyncSession(SessionBase):
         await self.close()
 
 
-class AsyncClient:
+class AsyncClient(ClientBase[AsyncSession]):
     """A connection to a server's gRPC port, for any number of sessions."""
 
-    def __init__(
-        self,
-        address: str = "localhost:50051",
-        api_key: str | None = None,
-        *,
-        tls: bool | str | Path = False,
-        reconnect_s: float = 30,
-    ) -> None:
-        self._backend = Remote(address, api_key, tls, reconnect_s)
-
-    def session(
-        self,
-        model: str | None = None,
-        search: Search | None = None,
-        delivery: Delivery | None = None,
-        *,
-        id: str | None = None,
-        bgr: bool = False,
-        jpeg_quality: int | None = None,
-    ) -> AsyncSession:
-        """A new session, or with `id` an existing one."""
-        link = self._backend.link(Options(model, search, delivery, id))
-        return AsyncSession(link, bgr, jpeg_quality)
+    _session_type = AsyncSession
 
     async def models(self) -> list[ServedModel]:
         """What the server runs."""

@@ -1,4 +1,7 @@
-"""Sessions on a server, over gRPC, that reconnect and resume by themselves."""
+"""Sessions on a server, over gRPC, that reconnect and resume by themselves.
+
+Not on grpc.aio, where a write that races the server's refusal replaces its status with INTERNAL.
+"""
 
 import contextlib
 import os

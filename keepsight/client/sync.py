@@ -4,12 +4,14 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import wait
 from pathlib import Path
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 from keepsight.client.base import Backend, Item, Options, SessionBase, Window, unless_dropped
 from keepsight.client.inputs import Boxes, BoxLike, ImageLike
 from keepsight.client.remote import Remote
 from keepsight.results import Delivery, Result, Search, ServedModel, result_of
+
+_S = TypeVar("_S", bound=SessionBase)
 
 
 class Session(SessionBase):
@@ -71,14 +73,11 @@ class Session(SessionBase):
         self.close()
 
 
-class Client:
-    """A connection to a server's gRPC port, for any number of sessions and threads.
-
-    `api_key` defaults to `KEEPSIGHT_API_KEY`. `tls` is `True` to trust the usual authorities, or
-    the path of a certificate to trust. A broken connection is retried for `reconnect_s` seconds.
-    """
+class ClientBase(Generic[_S]):
+    """The calls that never wait, and so serve the asyncio client too."""
 
     _backend: Backend
+    _session_type: type[_S]
 
     def __init__(
         self,
@@ -99,13 +98,24 @@ class Client:
         id: str | None = None,
         bgr: bool = False,
         jpeg_quality: int | None = None,
-    ) -> Session:
+    ) -> _S:
         """A new session, or with `id` an existing one. Options left out are the server's.
 
         `delivery` is `every` unless set to `newest`. Arrays are RGB unless `bgr` is set, and are
         sent without loss unless `jpeg_quality` is.
         """
-        return Session(self._backend.link(Options(model, search, delivery, id)), bgr, jpeg_quality)
+        link = self._backend.link(Options(model, search, delivery, id))
+        return self._session_type(link, bgr, jpeg_quality)
+
+
+class Client(ClientBase[Session]):
+    """A connection to a server's gRPC port, for any number of sessions and threads.
+
+    `api_key` defaults to `KEEPSIGHT_API_KEY`. `tls` is `True` to trust the usual authorities, or
+    the path of a certificate to trust. A broken connection is retried for `reconnect_s` seconds.
+    """
+
+    _session_type = Session
 
     def models(self) -> list[ServedModel]:
         """What the server runs. The first is its default."""

@@ -26,6 +26,7 @@ from keepsight.errors import (
     BadFrameError,
     InvalidInputError,
     SessionExpiredError,
+    UnauthorizedError,
     UnavailableError,
     UnknownSessionError,
 )
@@ -297,6 +298,14 @@ def test_a_long_outage_and_an_expired_session_are_errors():
         eventually(has_expired)
         with Client(server.address) as client, pytest.raises(SessionExpiredError):
             client.session(id=session.id).track(scene(1))
+
+
+def test_a_refusal_keeps_its_reason_while_frames_are_still_being_sent():
+    with running_server(api_key="secret") as server:
+        for scale in (1, 8) * 5:
+            client = Client(server.address, "wrong", reconnect_s=0)
+            with client, pytest.raises(UnauthorizedError):
+                list(client.session().stream([scene(0, scale)] * 4, [red_box(0)]))
 
 
 def test_a_wrong_address_says_what_is_wanted(server):
