@@ -2,7 +2,7 @@
 
 import io
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
@@ -18,8 +18,9 @@ FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
 """How files in those formats are named."""
 
-_SEGMENT = struct.Struct(">HHBHHB")
-_TABLES = 0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE
+_JPEG_FRAME = struct.Struct(">BHHB")
+_JPEG_TABLES = 0xC4, 0xDB, 0xDD, 0xFE
+_MOST_SEGMENTS = 64
 _CHANNELS = {"rgb": 3, "bgr": 3, "grey": 1}
 
 
@@ -89,18 +90,24 @@ def plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
 
     Pillow takes longer over a header than the rest of the server takes over a small frame.
     """
-    at = 2
-    if data.startswith(b"\xff\xd8"):
-        for _ in range(64):
-            if at + _SEGMENT.size > len(data):
-                break
-            mark, length, bits, height, width, channels = _SEGMENT.unpack_from(data, at)
-            if mark in (0xFFC0, 0xFFC2):  # Start of frame: baseline, progressive.
-                return (width, height) if bits == 8 and channels in (1, 3) else None
-            if length < 2 or not (0xFFE0 <= mark <= 0xFFEF or mark in _TABLES):
-                break
-            at += 2 + length
+    for marker, body in jpeg_segments(data):
+        if marker in (0xC0, 0xC2) and len(body) >= _JPEG_FRAME.size:  # Baseline, progressive.
+            bits, height, width, channels = _JPEG_FRAME.unpack_from(body)
+            return (width, height) if bits == 8 and channels in (1, 3) else None
+        if not (0xE0 <= marker <= 0xEF or marker in _JPEG_TABLES):
+            break
     return None
+
+
+def jpeg_segments(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """The marker and body of each of a JPEG's first few segments, while they are whole."""
+    at = 2
+    for _ in range(_MOST_SEGMENTS if data.startswith(b"\xff\xd8") else 0):
+        end = at + 2 + int.from_bytes(data[at + 2 : at + 4])
+        if not at + 4 <= end <= len(data) or data[at] != 0xFF:
+            return
+        yield data[at + 1], data[at + 4 : end]
+        at = end
 
 
 def upright_rgb(image: Image.Image) -> Pixels:

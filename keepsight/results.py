@@ -59,8 +59,8 @@ class Result:
 
 
 @dataclass(frozen=True, slots=True)
-class ServedModel:
-    """A model as a server really runs it."""
+class ModelInfo:
+    """A model as it really runs."""
 
     name: str
     weights: str
@@ -69,8 +69,15 @@ class ServedModel:
     precision: str
     device: str
     max_batch: int
+    """The most frames worth giving to one step."""
     notice: str
     """Where the weights came from, and on what terms."""
+
+
+@dataclass(frozen=True, slots=True)
+class ServedModel(ModelInfo):
+    """A model, and how a server is set to use it."""
+
     search: str
     """What a session gets when it names no search."""
     lost_below: float | None = None

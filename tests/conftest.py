@@ -49,6 +49,14 @@ def vgg(require):
 
 
 @pytest.fixture(scope="session")
+def capsulerrt(vgg):
+    from keepsight.models.loading import load_trackers
+    from keepsight.settings import Settings
+
+    return load_trackers(Settings(model=("capsulerrt",), runtime="cpu"))["capsulerrt"]
+
+
+@pytest.fixture(scope="session")
 def sample_clip():
     """The sample clip's frames and true boxes. The target is out of frame from 104 to 136."""
     from keepsight import sample

@@ -20,8 +20,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from keepsight.boxes import Box
 from keepsight.errors import EngineError, InvalidInputError
+from keepsight.results import ModelInfo
 from keepsight.settings import Settings
-from keepsight.tracking.base import Job, ModelInfo, TargetResult
+from keepsight.tracking.base import Job, TargetResult
 
 FULL_SIZE = bool(os.environ.get("FULL_SIZE"))
 """Whether the long tests run at the sizes that docs/operations.md reports."""
@@ -38,8 +39,8 @@ class FakeTracker:
 
     searches = ("auto", "full")
 
-    def __init__(self, name="tact", max_batch=8, step_s=0.0, weights="0" * 64):
-        self.info = ModelInfo(name, weights, "fake", "fp32", "cpu", max_batch, "For tests.")
+    def __init__(self, name="tact", max_batch=8, step_s=0.0):
+        self.info = ModelInfo(name, "0" * 64, "fake", "fp32", "cpu", max_batch, "For tests.")
         self.step_s = step_s
         self.batches = []
         """The size of each of the last thousand batches."""
@@ -71,8 +72,8 @@ class FakeTracker:
         if self.broken:
             raise EngineError("the fake engine is broken")
         return [
-            [self._follow(job, state) for state in job.follow]
-            + [self._open(job.picture, box) for box in job.open]
+            [self._follow(job, state) for state in job.track]
+            + [self._open(job.picture, box) for box in job.initialize]
             for job in jobs
         ]
 
@@ -82,7 +83,7 @@ class FakeTracker:
     def dump(self, state):
         return _STATE.pack(b"FAK1", *state[0], *state[1], state[2], 0)
 
-    def load(self, data):
+    def load(self, data, last_seen=None):
         if len(data) != _STATE.size or not data.startswith(b"FAK1"):
             raise InvalidInputError("the state is damaged")
         _, r, g, b, *place, history, _ = _STATE.unpack(data)
@@ -170,9 +171,9 @@ def reference(indices, boxes=None, search="auto"):
     """What the fake gives for those frames of the clip with no server, as `(box, score)` lists."""
     tracker, states, seen, boxes = FakeTracker(), [], [], boxes or [red_box(0)]
     for index in indices:
-        [sightings] = tracker.step([Job(scene(index), search, states, () if states else boxes)])
-        states = [each.state for each in sightings]
-        seen.append([(each.box, each.score) for each in sightings])
+        [results] = tracker.step([Job(scene(index), search, states, () if states else boxes)])
+        states = [each.state for each in results]
+        seen.append([(each.box, each.score) for each in results])
     return seen
 
 

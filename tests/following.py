@@ -1,27 +1,54 @@
 """One target through a `Tracker`, with no server round it."""
 
 import numpy as np
+from safetensors.numpy import load
 
 from keepsight.boxes import Box, overlap
+from keepsight.models.loading import make_tracker
+from keepsight.results import ModelInfo
+from keepsight.runtime.eager import EagerEngine
 from keepsight.tracking.base import Job
 
 
 def start(tracker, frame, box, search="auto"):
-    return tracker.step([Job(tracker.prepare(frame), search, open=[Box(*box)])])[0][0].state
+    return tracker.step([Job(tracker.prepare(frame), search, initialize=[Box(*box)])])[0][0].state
 
 
 def follow(tracker, state, frames, search="auto", gap=1.0):
-    sightings = []
+    results = []
     for frame in frames:
-        [[sighting]] = tracker.step([Job(tracker.prepare(frame), search, [state], gap=gap)])
-        sightings.append(sighting)
-        state = sighting.state
-    return sightings
+        [[result]] = tracker.step([Job(tracker.prepare(frame), search, [state], gap=gap)])
+        results.append(result)
+        state = result.state
+    return results
 
 
-def overlaps(sightings, truth):
-    return overlap(np.array([each.box or [np.nan] * 4 for each in sightings]), np.array(truth))
+def overlaps(results, truth):
+    return overlap(np.array([each.box or [np.nan] * 4 for each in results]), np.array(truth))
 
 
-def answers(sightings):
-    return [each[1:] for each in sightings]
+def answers(results):
+    return [each[1:] for each in results]
+
+
+def arrays(tracker, state):
+    """A state's numbers and tensors by name."""
+    return load(tracker.dump(state))
+
+
+def eager_engine(spec, sizes=(1,)):
+    return EagerEngine({name: spec.bound(name)[1] for name in spec.graphs}, sizes)
+
+
+def tracker_on(model, engine=None, lost_below=None):
+    """By default in eager PyTorch, which has no engine to build."""
+    engine = engine or eager_engine(model.spec())
+    info = ModelInfo(model.name, model.digest, "test", "fp32", "cpu", engine.max_batch, "")
+    return make_tracker(model, engine, info, lost_below)
+
+
+def run(engine, graph, inputs, read=(), keep=()):
+    """One graph, in a step of its own."""
+    with engine.step():
+        outputs = engine.run(graph, inputs, tuple(read), tuple(keep))
+        return {name: outputs[name] for name in (*read, *keep)}

@@ -4,6 +4,7 @@ import ctypes
 import threading
 from contextlib import contextmanager
 from importlib.util import find_spec
+from weakref import WeakValueDictionary
 
 import numpy as np
 import onnx
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from keepsight.export import folder
 from keepsight.runtime import backends, gpu_backends
-from keepsight.runtime.gpu import Device
+from keepsight.runtime.gpu import Device, Gpu
 
 aten = torch.ops.aten
 HAS_TENSORRT = any(map(find_spec, ("tensorrt", "tensorrt_rtx")))
@@ -49,7 +50,7 @@ class Recorder(TorchDispatchMode):
                     old.copy_(new)
 
 
-class HostGpu:
+class HostGpu(Gpu):
     """`runtime.gpu.Gpu`, on the CPU."""
 
     compute_stream = 7
@@ -58,22 +59,47 @@ class HostGpu:
     def __init__(self, index=0, device="cpu"):
         self.device = torch.device(device)
         self._thread = threading.local()
+        self._pinned, self._in_flight = WeakValueDictionary(), []
 
     @contextmanager
-    def lane(self, lane):
-        assert getattr(self._thread, "lane", None) is None
-        self._thread.lane = lane
+    def stream(self, stream):
+        assert getattr(self._thread, "stream", None) is None
+        self._thread.stream = stream
         try:
             yield
         finally:
-            self._thread.lane = None
+            if stream == "compute":
+                self._land()
+            self._thread.stream = None
+
+    def wait(self):
+        assert self._thread.stream == "compute"
+        self._land()
+
+    def copy(self, source, destination):
+        """What comes back shows only after a wait, and what goes must not change before one."""
+        assert self._thread.stream == "compute"
+        if source.data_ptr() in self._pinned:
+            destination.copy_(source)
+            self._in_flight.append((source, source.clone(), True))
+        else:
+            destination.fill_(255)
+            self._in_flight.append((destination, source.clone(), False))
+
+    def _land(self):
+        landed, self._in_flight = self._in_flight, []
+        for pinned, contents, is_upload in landed:
+            assert not is_upload or torch.equal(pinned, contents), "changed while being copied"
+            pinned.numpy()[:] = contents.numpy()
 
     def pinned(self, shape, dtype):
-        assert self._thread.lane
-        return torch.empty(shape, dtype=dtype)
+        assert self._thread.stream
+        tensor = torch.empty(shape, dtype=dtype)
+        self._pinned[tensor.data_ptr()] = tensor
+        return tensor
 
     def capture(self, work):
-        assert self._thread.lane == "compute"
+        assert self._thread.stream == "compute"
         try:
             with Recorder() as HostGpu.recording:
                 work()
@@ -81,7 +107,7 @@ class HostGpu:
             recorder, HostGpu.recording = HostGpu.recording, None
 
         def replay():
-            assert self._thread.lane == "compute"
+            assert self._thread.stream == "compute"
             recorder.replay()
 
         return replay

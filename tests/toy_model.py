@@ -3,7 +3,6 @@
 from functools import cache, partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -44,13 +43,12 @@ def spec():
     return ExportSpec(network, graphs, partial(features, network))
 
 
-def probe_rows(graph):
-    tensors = spec().graphs[graph].examples()
-    return [{name: np.array(rows[i].numpy()) for name, rows in tensors.items()} for i in range(3)]
+def example_rows(graph):
+    return {name: rows.numpy().copy() for name, rows in spec().graphs[graph].examples().items()}
 
 
 class ToyModel:
-    """Stands where a `catalogue.Model` does."""
+    """Stands where a `Model` does."""
 
     name = "toy"
     weights = Path("toy.safetensors")
@@ -59,7 +57,7 @@ class ToyModel:
     def __init__(self, digest="ab" * 32, calibrated=True):
         toy = spec()
         ranges = measure_ranges(toy.network, toy.calibration_pass, [examples.pictures(CANVAS)[0]])
-        self.digest = digest
+        self.digest = self.identity = digest
         self.manifest = Manifest(model="toy", lost_below=0.5, ranges=ranges if calibrated else None)
 
 

@@ -1,29 +1,27 @@
 """The parts that need no server, and so run on a machine with no web framework and no PyAV."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import cycle
 
 from keepsight.benchmark.footage import clip, decode
 from keepsight.benchmark.plan import Figures, Part, Plan, Table
-from keepsight.benchmark.subject import Follower, Subject
-from keepsight.benchmark.timing import race, repeated
-from keepsight.results import Search
-from keepsight.runtime.engine import Row
-from keepsight.trackers.on_engine import EngineTracker
+from keepsight.benchmark.subject import Follower, Subject, recording
+from keepsight.benchmark.timing import Turn, race, repeated
+from keepsight.tracking.tracker import EngineTracker
 
 MANY_TARGETS = 8
 
 
 def by_batch(subject: Subject, plan: Plan) -> Iterator[Table]:
     """The graphs alone, and the tracker's whole step, at each batch size that is served."""
-    search, sizes = subject.settings.search, subject.ours.engine.batch_sizes
+    sizes = subject.ours.engine.batch_sizes
     rows: list[Figures] = []
     for name, work in (("graphs", _graphs), ("step", _step)):
         for size in sizes:
             turns = {
-                "ours": repeated(work(subject.ours, search, size), size),
-                "eager": repeated(work(subject.eager, search, size), size),
+                "ours": work(subject, subject.ours, size),
+                "eager": work(subject, subject.eager, size),
             }
             timed = race(turns, plan.seconds_for(Part.ENGINE) / 2 / len(sizes))
             rows.append({"work": name, "batch": size, **timed["ours"].beside(timed["eager"])})
@@ -34,7 +32,7 @@ def by_targets(subject: Subject, plan: Plan) -> Iterator[Table]:
     """What further targets on one frame cost."""
     counts = 1, MANY_TARGETS
     turns = {
-        (name, count): repeated(_step(contender, subject.settings.search, 1, count))
+        (name, count): _step(subject, contender, 1, count)
         for name, contender in (("ours", subject.ours), ("eager", subject.eager))
         for count in counts
     }
@@ -55,7 +53,7 @@ def opening(subject: Subject, plan: Plan) -> Iterator[Table]:
     search, (jpegs, boxes) = subject.settings.search, clip("720p", 1)
     turns = {
         "open": repeated(partial(Follower, subject.ours, search, decode(jpegs[0]), boxes)),
-        "follow": repeated(_step(subject.ours, search, 1)),
+        "follow": _step(subject, subject.ours, 1),
     }
     timed = race(turns, plan.seconds_for(Part.OPEN))
     rate = timed["open"].rate
@@ -63,35 +61,31 @@ def opening(subject: Subject, plan: Plan) -> Iterator[Table]:
     yield Table("open", "Opening a target on a decoded 720p frame (cost is in frames)", [row])
 
 
-def _step(
-    contender: EngineTracker, search: Search, batch: int, targets: int = 1
-) -> Callable[[], None]:
+def _step(subject: Subject, contender: EngineTracker, batch: int, targets: int = 1) -> Turn:
+    return repeated(_stepper(subject, contender, batch, targets), batch, period=subject.period)
+
+
+def _stepper(
+    subject: Subject, contender: EngineTracker, batch: int, targets: int
+) -> Callable[[], object]:
     jpegs, boxes = clip("720p", targets)
     frames = [decode(jpeg) for jpeg in jpegs]
-    follower, coming = Follower(contender, search, frames[0], boxes), cycle(frames)
-    return lambda: follower.follow(*(next(coming) for _ in range(batch)))
+    follower, coming = Follower(contender, subject.settings.search, frames[0], boxes), cycle(frames)
+    return lambda: follower.follow(*[next(coming)] * batch)
 
 
-def _graphs(contender: EngineTracker, search: Search, batch: int) -> Callable[[], None]:
-    """Replay the engine calls of one step, whichever they are, on inputs that are in place."""
-    engine, step = contender.engine, _step(contender, search, batch)
-    run, calls = engine.run, []
-
-    def record(
-        graph: str, rows: Sequence[Row], read: Collection[str], keep: Collection[str] = ()
-    ) -> list[Row]:
-        calls.append(partial(run, graph, rows, read, keep))
-        return run(graph, rows, read, keep)
-
-    vars(engine)["run"] = record
-    try:
-        step()
-    finally:
-        del vars(engine)["run"]
+def _graphs(subject: Subject, contender: EngineTracker, batch: int) -> Turn:
+    """Replay the engine calls of a few steps, whichever they are, on inputs that are in place."""
+    engine, step, steps = contender.engine, _stepper(subject, contender, batch, 1), []
+    for _ in range(subject.period):
+        with recording(engine) as calls:
+            step()
+        steps.append(calls)
+    coming = cycle(steps)
 
     def replay() -> None:
-        # A step's last call reads its result, and so waits for the device.
-        for call in calls:
-            call()
+        with engine.step():
+            for call in next(coming):
+                engine.run(call.graph, call.inputs, call.read, call.keep)
 
-    return replay
+    return repeated(replay, batch, period=subject.period)

@@ -2,12 +2,12 @@
 
 import math
 from functools import cache
-from importlib.resources import files
 from typing import NamedTuple, cast
 
 import cv2
 import numpy as np
 
+from keepsight import sample
 from keepsight.boxes import Box, Pixels
 
 SIZES = {
@@ -46,9 +46,9 @@ def decode(image: bytes) -> Pixels:
 
 @cache
 def _jpegs(width: int, height: int) -> tuple[bytes, ...]:
-    photograph = decode((files("keepsight.sample") / "coffee.jpg").read_bytes())
     sway = math.ceil(_SWAY * height)
-    scene = cv2.resize(photograph[..., ::-1], (width + 2 * sway, height + 2 * sway))
+    photograph = sample.photograph("coffee", (width + 2 * sway, height + 2 * sway))
+    scene = cv2.cvtColor(photograph, cv2.COLOR_RGB2BGR)
     scene = cv2.add(scene, np.random.default_rng(0).integers(0, _GRAIN, scene.shape, np.uint8))
     jpegs = []
     for angle in np.linspace(0, 2 * math.pi, _FRAMES, endpoint=False):

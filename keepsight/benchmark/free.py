@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import get_args
 
 from keepsight.boxes import Box, Pixels
-from keepsight.results import Search
+from keepsight.results import ModelInfo, Search
 from keepsight.settings import Settings
-from keepsight.tracking.base import Job, ModelInfo, TargetResult, Tracker
+from keepsight.tracking.base import Job, LastSeen, TargetResult, Tracker
 
 
 class FreeTracker:
@@ -23,7 +23,9 @@ class FreeTracker:
 
     def step(self, jobs: Sequence[Job]) -> list[list[TargetResult]]:
         """See `Tracker.step`."""
-        return [[TargetResult(box, box, 1.0) for box in (*job.follow, *job.open)] for job in jobs]
+        return [
+            [TargetResult(box, box, 1.0) for box in (*job.track, *job.initialize)] for job in jobs
+        ]
 
     def is_stateless(self, search: Search) -> bool:
         """A state never changes."""
@@ -33,7 +35,7 @@ class FreeTracker:
         """See `Tracker.dump`."""
         return ",".join(map(str, state)).encode()
 
-    def load(self, data: bytes) -> Box:
+    def load(self, data: bytes, last_seen: LastSeen | None = None) -> Box:
         """See `Tracker.load`."""
         return Box.parse(data.decode())
 

@@ -1,69 +1,99 @@
-"""`auto` search against OpenCV's CSRT, on the same decoded frames."""
+"""`auto` search against OpenCV's trackers, on the same decoded frames."""
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import islice
+from pathlib import Path
+from typing import Any
 
 import cv2
+import numpy as np
 
 from keepsight import sample
 from keepsight.benchmark.plan import Figures, Plan, SkippedError, Table
 from keepsight.benchmark.subject import Follower, Subject
 from keepsight.boxes import Box, Pixels
 from keepsight.datasets.sequences import LabelledSequence, find_sequences
+from keepsight.errors import InvalidInputError
+from keepsight.evaluation.metrics import Comparison, compare, summarise
 
-# Short enough for both to meet the same noise, and long enough for each to keep its caches warm.
+# Short enough for all to meet the same noise, and long enough for each to keep its caches warm.
 _TURN_FRAMES = 25
 
-Follow = Callable[[Pixels], object]
-Start = Callable[[Pixels, Box], Follow]
-"""Opens a target, and gives the call that follows it."""
+Start = Callable[[Pixels, Box], Callable[[Pixels], Box | None]]
+"""Opens a target, and gives the call that tracks it."""
 
 
 def against_csrt(subject: Subject, plan: Plan) -> Iterator[Table]:
-    """Frames per second on each sequence, and over them all."""
+    """Frames per second on each sequence, and then each tracker's accuracy and speed on all."""
     if not hasattr(cv2, "TrackerCSRT"):
         raise SkippedError("this OpenCV has no CSRT; opencv-contrib-python-headless does")
-
-    def start_ours(frame: Pixels, box: Box) -> Follow:
-        return Follower(subject.ours, "auto", frame, [box]).follow
-
-    rows, total = [], defaultdict[str, float](float)
+    starts: dict[str, Start] = {
+        "ours": lambda frame, box: Follower(subject.ours, "auto", frame, [box]).follow,
+        "csrt": partial(_start_opencv, vars(cv2)["TrackerCSRT"].create),
+    }
+    if plan.nanotrack:
+        starts["nanotrack"] = partial(_start_opencv, partial(nanotrack, plan.nanotrack))
+    rows, total, compared = [], defaultdict[str, float](float), defaultdict(list)
     for sequence in find_sequences(plan.sequences or sample.VIDEO.parent):
-        spent = _time_both(sequence, plan.frames, start_ours)
+        spent, comparisons = _race(sequence, plan.frames, starts)
         rows.append(_row(sequence.name, spent))
         for name, amount in spent.items():
             total[name] += amount
+        for name, comparison in comparisons.items():
+            compared[name].append(comparison)
     title = "auto search against OpenCV's CSRT, on decoded frames"
     yield Table("csrt", title, [*rows, _row("all", total)])
+    rows = []
+    for name, scores in zip(compared, map(summarise, compared.values()), strict=True):
+        shown = {key: scores[key] for key in ("auc", "wrong", "missed", "tnr")}
+        rows.append({"tracker": name, **shown, "fps": total["frames"] / total[name]})
+    yield Table("peers", "Accuracy and speed in that run", rows)
 
 
-def _start_csrt(frame: Pixels, box: Box) -> Follow:
-    tracker = vars(cv2)["TrackerCSRT"].create()
-    tracker.init(frame, (int(box.x), int(box.y), max(2, round(box.w)), max(2, round(box.h))))
-    follow: Follow = tracker.update
-    return follow
+def nanotrack(folder: Path) -> Any:
+    """OpenCV's NanoTrack, from the folder that holds its two networks."""
+    options = cv2.TrackerNano.Params()
+    for option, word in (("backbone", "backbone"), ("neckhead", "head")):
+        if len(found := list(folder.glob(f"*{word}*.onnx"))) != 1:
+            raise InvalidInputError(f"{folder} must hold one .onnx file with {word!r} in its name")
+        setattr(options, option, str(found[0]))
+    return cv2.TrackerNano.create(options)
 
 
-def _time_both(sequence: LabelledSequence, most: int, start_ours: Start) -> dict[str, float]:
-    """The frames tracked, the first included, and each tracker's seconds."""
+def _start_opencv(create: Callable[[], Any], first: Pixels, box: Box) -> Callable[..., Box | None]:
+    tracker = create()
+    tracker.init(first, (round(box.x), round(box.y), max(2, round(box.w)), max(2, round(box.h))))
+
+    def track(frame: Pixels) -> Box | None:
+        is_found, found = tracker.update(frame)
+        return Box(*found) if is_found else None
+
+    return track
+
+
+def _race(
+    sequence: LabelledSequence, most: int, starts: Mapping[str, Start]
+) -> tuple[dict[str, float], dict[str, Comparison]]:
+    """The frames tracked, the first included, and each tracker's seconds; and its boxes' scores."""
     frames, spent = islice(sequence.frames(), most), defaultdict[str, float](float)
-    starts = {"ours": start_ours, "csrt": _start_csrt}
-    following: dict[str, Follow] = {}
+    tracking: dict[str, Callable[[Pixels], Box | None]] = {}
+    boxes = {name: [sequence.truth[0].tolist()] for name in starts}
     while rgb := list(islice(frames, _TURN_FRAMES)):
-        box = Box(*sequence.truth[0].tolist()).within(*rgb[0].shape[1::-1])
-        inputs = {"ours": rgb, "csrt": [frame[..., ::-1].copy() for frame in rgb]}
+        size, bgr = rgb[0].shape[1::-1], [frame[..., ::-1].copy() for frame in rgb]
         for name, start in starts.items():
             began = time.perf_counter()
-            for frame in inputs[name]:
-                if name in following:
-                    following[name](frame)
+            for frame in rgb if name == "ours" else bgr:
+                if name in tracking:
+                    boxes[name].append(tracking[name](frame) or [np.nan] * 4)
                 else:
-                    following[name] = start(frame, box)
+                    tracking[name] = start(frame, Box(*boxes[name][0]).within(*size))
             spent[name] += time.perf_counter() - began
         spent["frames"] += len(rgb)
-    return spent
+    truth = sequence.truth[:most]
+    return spent, {name: compare(np.array(found), truth, *size) for name, found in boxes.items()}
 
 
 def _row(name: str, spent: dict[str, float]) -> Figures:

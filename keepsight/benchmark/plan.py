@@ -12,6 +12,7 @@ class Part(StrEnum):
     ENGINE = "engine"
     TARGETS = "targets"
     OPEN = "open"
+    HOST = "host"
     STARTUP = "startup"
     SERVED = "served"
     SWEEP = "sweep"
@@ -42,6 +43,7 @@ class Plan:
     p99_ms: float = 50
     sequences: Path | None = None
     frames: int = 100
+    nanotrack: Path | None = None
 
     def seconds_for(self, part: Part) -> float:
         """A part's share of the time."""

@@ -14,7 +14,7 @@ from keepsight.benchmark import engine, peers
 from keepsight.benchmark.plan import Part, Plan, SkippedError, Table
 from keepsight.benchmark.subject import Subject, open_subject
 from keepsight.datasets.sequences import find_sequences
-from keepsight.models.registry import find_architecture, find_model
+from keepsight.models.registry import find_definition, find_model
 from keepsight.settings import Settings
 
 FORMAT = 1
@@ -67,9 +67,11 @@ def _check(settings: Settings, plan: Plan) -> None:
         if settings.weights:
             find_model(name, settings.weights)
         else:
-            find_architecture(name)
+            find_definition(name)
     if plan.sequences:
         find_sequences(plan.sequences)
+    if plan.nanotrack:
+        peers.nanotrack(plan.nanotrack)
 
 
 def _busy_cores() -> float | None:
@@ -93,6 +95,10 @@ def _model(subject: Subject, plan: Plan) -> Iterator[Finding]:
         yield from engine.by_targets(subject, plan)
     if Part.OPEN in plan.parts:
         yield from engine.opening(subject, plan)
+    if Part.HOST in plan.parts:
+        from keepsight.benchmark.host import host_cost
+
+        yield from _if_possible([Part.HOST], host_cost(subject, plan))
     if parts := [part for part in _SERVED if part in plan.parts]:
         yield from _if_possible(parts, _through_a_server(subject, parts, plan))
     if Part.CSRT in plan.parts:

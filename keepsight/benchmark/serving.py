@@ -27,7 +27,7 @@ from keepsight.benchmark.timing import Lap, Timing, Turn, race, repeated
 from keepsight.results import Search
 from keepsight.server.process import ServerProcess
 from keepsight.settings import Settings
-from keepsight.trackers.on_engine import EngineTracker
+from keepsight.tracking.tracker import EngineTracker
 
 _STAGES = "decode", "queue", "infer", "reply"
 _TRIALS = 4
@@ -213,7 +213,9 @@ def _compare(
 
 def _eager_turn(subject: Subject, load: Load) -> Turn:
     search = subject.settings.search
-    return repeated(whole_job(subject.eager, search, load.size, load.targets))
+    return repeated(
+        whole_job(subject.eager, search, load.size, load.targets), period=subject.period
+    )
 
 
 def _start_eager(make: Callable[[], EngineTracker], search: Search) -> Figures:

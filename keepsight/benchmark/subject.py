@@ -1,18 +1,25 @@
 """The model that is timed: on its engine, and in eager PyTorch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import cycle
+from typing import NamedTuple
+
+import numpy as np
 
 from keepsight.benchmark.footage import clip, decode
 from keepsight.boxes import Box, Pixels
+from keepsight.models.common.model import Model
 from keepsight.models.loading import load_tracker, make_tracker
-from keepsight.models.registry import BUNDLED, Model, find_model
-from keepsight.results import Search
+from keepsight.models.registry import BUNDLED, find_definition, find_model
+from keepsight.results import ModelInfo, Search
+from keepsight.runtime.engine import Engine, Inputs, Outputs
 from keepsight.settings import Settings
-from keepsight.trackers.on_engine import EngineTracker
-from keepsight.tracking.base import Job, ModelInfo, Tracker, usual_search
+from keepsight.tracking import skipping
+from keepsight.tracking.base import Job, Tracker, usual_search
+from keepsight.tracking.tracker import EngineTracker
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,7 @@ class Subject:
 
     settings: Settings
     """What a server needs to serve the same."""
+    model: Model
     ours: EngineTracker
     make_eager: Callable[[], EngineTracker]
     """Can be sent to another process."""
@@ -30,30 +38,37 @@ class Subject:
         """The baseline."""
         return self.make_eager()
 
+    @property
+    def period(self) -> int:
+        """Frames after which the work repeats itself. In `auto` most of them may be skipped."""
+        return 1 if self.settings.search == "full" else 1 + skipping.MOST_FRAMES
+
 
 def open_subject(name: str, settings: Settings) -> Subject:
     """The model, with seeded weights if it has no others."""
     weights = settings.weights
     if weights is None and not (BUNDLED / f"{name}.safetensors").exists():
-        from keepsight.benchmark.networks import write_seeded_weights
-
         weights = settings.cache_dir / "bench" / f"{name}.safetensors"
-        write_seeded_weights(name, weights)
+        find_definition(name).write_seeded_weights(weights)
     model = find_model(name, weights)
     ours = load_tracker(model, settings)
     info, search = ours.info, usual_search(ours, settings.search)
     # What `auto` chose, or the server would first try again whatever failed here.
     chosen = {"runtime": info.runtime, "precision": info.precision, "search": search}
     settings = settings.model_copy(update={"model": (name,), "weights": weights, **chosen})
-    return Subject(settings, ours, partial(_eager, model, info, settings))
+    return Subject(settings, model, ours, partial(_eager, model, info, settings))
 
 
 def _eager(model: Model, info: ModelInfo, settings: Settings) -> EngineTracker:
-    from keepsight.benchmark.networks import eager_functions
+    import torch
+
     from keepsight.runtime.eager import EagerEngine
 
-    device = "cpu" if info.runtime == "cpu" else f"cuda:{settings.device}"
-    engine = EagerEngine(eager_functions(model, device), [info.max_batch], device)
+    # The shapes never change, so a GPU's baseline gets cuDNN's best kernels for them.
+    torch.backends.cudnn.benchmark = True
+    device, spec = "cpu" if info.runtime == "cpu" else f"cuda:{settings.device}", model.spec()
+    spec.network.to(device)
+    engine = EagerEngine(model.definition.baseline(spec), [info.max_batch], device)
     return make_tracker(model, engine, info, settings.lost_below)
 
 
@@ -64,17 +79,50 @@ class Follower:
         self, tracker: Tracker, search: Search, first: Pixels, boxes: Sequence[Box]
     ) -> None:
         self._tracker, self._search = tracker, search
-        [opened] = tracker.step([Job(tracker.prepare(first), search, open=boxes)])
-        self._states = [sighting.state for sighting in opened]
+        [opened] = tracker.step([Job(tracker.prepare(first), search, initialize=boxes)])
+        self._states = [each.state for each in opened]
 
-    def follow(self, *frames: Pixels) -> None:
-        """Track frames in one batch, each from the present state."""
+    def follow(self, *frames: Pixels) -> Box | None:
+        """Track frames in one batch, each from the present state, and give a box of the last."""
         tracker = self._tracker
         jobs = [Job(tracker.prepare(frame), self._search, self._states) for frame in frames]
-        self._states = [sighting.state for sighting in tracker.step(jobs)[-1]]
+        found = tracker.step(jobs)[-1]
+        self._states = [each.state for each in found]
+        return found[0].box
 
 
-def whole_job(tracker: Tracker, search: Search, size: str, targets: int) -> Callable[[], None]:
+class Call(NamedTuple):
+    """The arguments of `Engine.run`, and the outputs that were read."""
+
+    graph: str
+    inputs: Inputs
+    read: tuple[str, ...]
+    keep: tuple[str, ...]
+    outputs: Outputs
+
+
+@contextmanager
+def recording(engine: Engine) -> Iterator[list[Call]]:
+    """The calls that are made to an engine meanwhile."""
+    run, calls = engine.run, []
+
+    def record(
+        graph: str, inputs: Inputs, read: tuple[str, ...] = (), keep: tuple[str, ...] = ()
+    ) -> Outputs:
+        outputs = run(graph, inputs, read, keep)
+        # Copies, because the inputs may be views of targets that go on changing.
+        given = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in inputs.items()}
+        calls.append(Call(graph, given, read, keep, {name: outputs[name].copy() for name in read}))
+        return outputs
+
+    vars(engine)["run"] = record
+    try:
+        yield calls
+    finally:
+        del vars(engine)["run"]
+
+
+def whole_job(tracker: Tracker, search: Search, size: str, targets: int) -> Callable[[], object]:
     """A call that takes the clip's next frame from JPEG to boxes."""
     jpegs, boxes = clip(size, targets)
     follower, coming = Follower(tracker, search, decode(jpegs[0]), boxes), cycle(jpegs)

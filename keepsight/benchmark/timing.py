@@ -64,19 +64,25 @@ class Timing:
         }
 
 
-def repeated(work: Callable[[], object], frames: int = 1, clock: Clock = time.perf_counter) -> Turn:
-    """A turn of calls to `work`, which does `frames` frames. Its first call is not timed."""
+def repeated(
+    work: Callable[[], object], frames: int = 1, clock: Clock = time.perf_counter, period: int = 1
+) -> Turn:
+    """A turn of calls to `work`, which does `frames` frames. Its first call is not timed.
+
+    Calls may differ in cost, in a pattern that repeats after `period` of them.
+    """
     work()
 
     def turn(seconds: float) -> Lap:
         times = [clock()]
-        while len(times) == 1 or times[-1] - times[0] < seconds:
+        while len(times) == 1 or (len(times) - 1) % period or times[-1] - times[0] < seconds:
             work()
             times.append(clock())
         calls = np.diff(times).tolist()
         # Eager PyTorch's threads wait for one another, so a stall that is no fault of its own
-        # costs it the most. Counting each call as the median keeps that out of the ratio.
-        return Lap(frames * len(calls), median_low(calls) * len(calls), calls)
+        # costs it the most. Counting each period as the median keeps that out of the ratio.
+        periods = np.diff(times[::period]).tolist()
+        return Lap(frames * len(calls), median_low(periods) * len(periods), calls)
 
     return turn
 

@@ -13,7 +13,6 @@ from rich.console import Console
 from keepsight.benchmark.plan import Part, Plan, Table
 from keepsight.cli import options
 from keepsight.errors import KeepsightError
-from keepsight.results import Search
 
 
 def bench(
@@ -32,9 +31,15 @@ def bench(
     ] = Plan.p99_ms,
     sequences: Annotated[
         Path | None,
-        typer.Option(help="Labelled sequences for `csrt`.", show_default="the sample clip"),
+        typer.Option(
+            help="Labelled sequences for `csrt` and `host`.", show_default="the sample clip"
+        ),
     ] = None,
     frames: Annotated[int, typer.Option(min=2, help="The most of each sequence.")] = Plan.frames,
+    nanotrack: Annotated[
+        Path | None,
+        typer.Option(help="NanoTrack's ONNX files, to race it in `csrt`.", metavar="DIR"),
+    ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print JSON; the tables go to standard error.")
     ] = False,
@@ -44,14 +49,7 @@ def bench(
     precision: options.PrecisionOption = None,
     device: options.DeviceOption = None,
     calibration: options.CalibrationOption = None,
-    search: Annotated[
-        Search | None,
-        typer.Option(
-            help="For every part but `csrt`, where the model has it.",
-            show_default="full",
-            rich_help_panel="Model",
-        ),
-    ] = None,
+    search: options.SearchOption = None,
 ) -> None:
     """Measure speed on this machine, beside eager PyTorch in the same run."""
     settings = options.settings_from(
@@ -63,9 +61,7 @@ def bench(
         calibration=calibration,
         search=search,
     )
-    if "search" not in settings.model_fields_set:
-        settings = settings.model_copy(update={"search": "full"})
-    plan = Plan(frozenset(part or Part), seconds, stream_fps, p99_ms, sequences, frames)
+    plan = Plan(frozenset(part or Part), seconds, stream_fps, p99_ms, sequences, frames, nanotrack)
     try:
         from keepsight.benchmark.run import run
     except ModuleNotFoundError as error:
@@ -92,5 +88,5 @@ def _show(console: Console, finding: Table | str) -> None:
 
 def _cell(value: str | float | None) -> str:
     if isinstance(value, float):
-        return f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f}"
+        return f"{value:,.{3 if value < 1 else 2 if value < 10 else 1 if value < 100 else 0}f}"
     return "-" if value is None else str(value)

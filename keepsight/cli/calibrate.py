@@ -1,5 +1,6 @@
 """`keepsight calibrate`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -36,8 +37,8 @@ def calibrate(
 
     from keepsight.datasets.sequences import find_sequences
     from keepsight.models.common.weights import read_tensors, write_weights
+    from keepsight.models.loading import load_tracker
     from keepsight.models.registry import find_model
-    from keepsight.runtime.loading import open_engine
     from keepsight.training import score
 
     found = find_model(settings.model[0], settings.weights)
@@ -46,11 +47,14 @@ def calibrate(
             f"{found.weights} is not a TACT model from `keepsight train`, and keeps its own score"
         )
     sequences = find_sequences(videos)
-    observed = score.observe(open_engine(found, settings).engine, sequences)
+    plain = replace(found, manifest=found.manifest.model_copy(update={"calibration": score.PLAIN}))
+    tracker = load_tracker(plain, settings.model_copy(update={"lost_below": None}))
+    observed = score.observe(tracker, sequences)
     rows = np.concatenate(list(track(observed, "tracking", len(sequences))))
     fitted = score.fit(
         rows, before.lost_below if settings.lost_below is None else settings.lost_below
     )
-    manifest = found.manifest.model_copy(update={"calibration": fitted})
+    earlier = *found.manifest.earlier_files, found.digest
+    manifest = found.manifest.model_copy(update={"calibration": fitted, "earlier_files": earlier})
     write_weights(out, read_tensors(found.weights), manifest)
     typer.echo(f"Calibrated on {len(rows)} frames. Use the result with: --weights {out}")

@@ -10,9 +10,6 @@ from typing import Annotated, Literal
 import typer
 
 from keepsight.errors import InvalidInputError, KeepsightError
-from keepsight.models.capsulerrt.architecture import VGG
-from keepsight.models.capsulerrt.architecture import Architecture as CapsuleArchitecture
-from keepsight.models.tact.architecture import ARCHITECTURES
 
 
 def fetch(
@@ -35,15 +32,16 @@ def fetch(
     described = tomllib.loads(project.read_text("utf-8")) if project.is_file() else {}
     if described.get("project", {}).get("name") != "keepsight":
         raise InvalidInputError(f"{source.resolve()} is not a checkout of keepsight; pass --source")
-    backbones: set[str] = set()
-    if model:
+    downloads = []
+    if model or training:
         # The light client, which may also fetch, cannot import this.
-        from keepsight.models.registry import find_architecture
+        from keepsight.models.registry import DEFINITIONS, find_definition
 
-        served = map(find_architecture, model)
-        backbones = {VGG for each in served if isinstance(each, CapsuleArchitecture)}
-    if training:
-        backbones |= {f"timm/{each.resnet}" for each in ARCHITECTURES.values()}
+        downloads += [
+            each for name in model or [] for each in find_definition(name).served_from_hub
+        ]
+        if training:
+            downloads += [each for its in DEFINITIONS.values() for each in its.trained_from_hub]
     extras = "" if extra == "client" else f"[{extra}]"
     wheels = out / "wheels"
     # `pip download` would leave TensorRT as a stub that goes online when it is installed.
@@ -52,10 +50,8 @@ def fetch(
         raise KeepsightError("pip could not fetch every package; its messages above say why")
     install = ["pip", "install", "--no-index", "--find-links", str(wheels), f"keepsight{extras}"]
     steps = [shlex.join(install)]
-    if backbones:
-        from huggingface_hub import hf_hub_download
-
-        for name in sorted(backbones):
-            hf_hub_download(name, "model.safetensors", cache_dir=out / "hub")
+    for weights in dict.fromkeys(downloads):
+        weights.download(out / "hub")
+    if downloads:
         steps.append(f"export HF_HUB_OFFLINE=1 HF_HUB_CACHE={shlex.quote(str(out / 'hub'))}")
     print(f"Copy {out} to the offline host, and there run:", *steps, sep="\n  ")

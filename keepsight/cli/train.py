@@ -8,7 +8,6 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from keepsight.cli.options import DeviceOption, ModelOption, RuntimeOption, settings_from
 from keepsight.errors import InvalidInputError
-from keepsight.models.capsulerrt.architecture import Architecture, Parts
 
 Folders = list[Path] | None
 
@@ -50,10 +49,8 @@ def train(
     seed: Annotated[int, typer.Option(min=0)] = 0,
     notice: Annotated[str, typer.Option(help="The data's credits and terms, for /models.")] = "",
     up_to: Annotated[
-        Parts | None,
-        typer.Option(
-            help="For capsulerrt's ablation: the last part to have.", show_default="kdpmc"
-        ),
+        str | None,
+        typer.Option(help="For an ablation: the model's last part to have.", show_default="all"),
     ] = None,
     model: ModelOption = None,
     weights: Annotated[
@@ -67,16 +64,17 @@ def train(
     import torch
 
     from keepsight.datasets.corpus import load_corpus
-    from keepsight.models.registry import find_architecture
+    from keepsight.models.registry import find_definition
     from keepsight.training.config import TrainingConfig
     from keepsight.training.loop import Run
 
     on_gpu = settings.runtime != "cpu" and torch.cuda.is_available()
     if settings.runtime not in ("auto", "cpu") and not on_gpu:
         raise InvalidInputError(f"--runtime {settings.runtime} needs a GPU, and PyTorch finds none")
-    name = find_architecture(settings.model[0]).name
-    if up_to and name != Architecture.name:
-        raise InvalidInputError(f"--up-to is for --model {Architecture.name}")
+    definition = find_definition(name := settings.model[0])
+    if up_to and up_to not in definition.parts:
+        parts = ", ".join(definition.parts) or "none to leave out"
+        raise InvalidInputError(f"--up-to {up_to} is not a part of {name}, which has {parts}")
     config = TrainingConfig(
         out or Path("runs", name.partition("-")[0]),
         name,
@@ -90,11 +88,11 @@ def train(
         device=f"cuda:{settings.device}" if on_gpu else "cpu",
         seed=seed,
         notice=notice,
-        up_to=up_to or TrainingConfig.up_to,
+        up_to=up_to,
     )
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn()) as progress:
         task = progress.add_task("reading the data", total=None)
-        run = Run(config, *load_corpus(stills or [], videos or []))
+        run = Run(definition, config, *load_corpus(stills or [], videos or []))
         progress.reset(task, total=steps, completed=run.step, description=f"on {config.device}")
         try:
             path = run.train(lambda step: progress.update(task, completed=step))

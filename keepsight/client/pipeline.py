@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from keepsight.boxes import Box, Pixels
 from keepsight.client.sync import Session
-from keepsight.media.sources import Frame, Source
+from keepsight.media.sources import Source, SourceFrame
 from keepsight.results import Result
 
 
 def follow(
     session: Session, source: Source, boxes: Sequence[Box], stop: threading.Event
-) -> Iterator[tuple[Frame, Result]]:
+) -> Iterator[tuple[SourceFrame, Result]]:
     """Each tracked frame with its result, which is numbered as the source numbers it.
 
     When `stop` is set or the source fails, the frames already sent still come back first.
@@ -23,7 +23,7 @@ def follow(
 
 def _newest(
     session: Session, source: Source, boxes: Sequence[Box]
-) -> Iterator[tuple[Frame, Result]]:
+) -> Iterator[tuple[SourceFrame, Result]]:
     # One at a time: a frame that waited behind another would no longer be the newest.
     expected = 0
     for frame in source.frames:
@@ -34,8 +34,8 @@ def _newest(
 
 def _every(
     session: Session, source: Source, boxes: Sequence[Box], stop: threading.Event
-) -> Iterator[tuple[Frame, Result]]:
-    sent: deque[Frame] = deque()
+) -> Iterator[tuple[SourceFrame, Result]]:
+    sent: deque[SourceFrame] = deque()
 
     def feed() -> Iterator[tuple[Pixels, float | None]]:
         for frame in source.frames:

@@ -13,8 +13,9 @@ from keepsight.datasets.calibration import calibration_files
 from keepsight.errors import InvalidInputError
 from keepsight.export.onnx_graph import to_onnx
 from keepsight.export.quantise import Ranges, measure_ranges, quantise
-from keepsight.models.common.spec import Graph
-from keepsight.models.registry import Model
+from keepsight.export.verify import verify
+from keepsight.models.common.model import Model
+from keepsight.runtime.engine import Engine
 
 _CALIBRATION_SIDE = 512
 
@@ -33,12 +34,16 @@ class Exporter:
         its = self.spec.graphs[graph]
         half = its.low_precision and precision == "fp16"
         if (key := (graph, batch, half)) not in self._traced:
-            example = example_inputs(its, batch)
+            example = its.batch(batch)
             self._traced[key] = to_onnx(*self.spec.bound(graph, half=half), example)
         model = self._traced[key]
         if its.low_precision and precision == "int8":
             model = quantise(model, self._ranges, for_cpu=for_cpu)
         return bytes(model.SerializeToString())
+
+    def verify(self, engine: Engine, precision: str) -> dict[str, float]:
+        """Compare an engine of these graphs with PyTorch."""
+        return verify(engine, self.spec, precision)
 
     @cached_property
     def _ranges(self) -> Ranges:
@@ -51,14 +56,6 @@ class Exporter:
                 "of pictures like those that you will track in"
             )
         return self._model.manifest.ranges
-
-
-def example_inputs(graph: Graph, batch: int) -> dict[str, Tensor]:
-    """A graph's examples, repeated or cut to `batch` rows."""
-    return {
-        name: rows[torch.arange(batch) % len(rows)].contiguous()
-        for name, rows in graph.examples().items()
-    }
 
 
 def _read(folder: Path) -> Iterator[Tensor]:

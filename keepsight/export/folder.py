@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from keepsight.errors import EngineError
 from keepsight.export.exporter import Exporter
 from keepsight.export.verify import verify
-from keepsight.models.registry import Model
+from keepsight.models.common.model import Model
 from keepsight.runtime.backends import Compiled, cpu_backend, wants_gpu
 from keepsight.runtime.gpu import check_device
 from keepsight.runtime.gpu_backends import allows_tf32, import_tensorrt, tensorrt_backend
@@ -191,14 +191,14 @@ def _tensorrt_form(settings: Settings, omitted: list[str]) -> Iterator[_Form]:
             raise
         omitted.append(f"TensorRT engines: {error}")
         return
-    card = check_device(settings.device) if on_gpu else None
-    runner = card and tensorrt_backend(settings.model_copy(update={"gpu_jpeg": False}), card)
-    outcome = f"run on {card.name}" if card else "not run: this host has no GPU"
+    device = check_device(settings.device) if on_gpu else None
+    runner = device and tensorrt_backend(settings.model_copy(update={"gpu_jpeg": False}), device)
+    outcome = f"run on {device.name}" if device else "not run: this host has no GPU"
     yield _Form(
         "tensorrt",
         "engine",
         lambda graph, precision: tensorrt.build_plan(
-            graph, card and card.capability, tf32=allows_tf32(precision)
+            graph, device and device.capability, tf32=allows_tf32(precision)
         ),
         runner,
         f"built by {tensorrt.VERSION}; {outcome}",

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from keepsight.errors import EngineError
 from keepsight.models.common.spec import ExportSpec
-from keepsight.runtime.engine import Engine, Row
+from keepsight.runtime.engine import Engine
+
+Row = Mapping[str, NDArray[Any]]
 
 TOLERANCE = {"fp32": 0.01, "fp16": 0.03, "int8": 0.25}
 """The largest error allowed in any output of any row, as a share of that output's own norm.
@@ -36,7 +38,7 @@ def verify(engine: Engine, spec: ExportSpec, precision: str) -> dict[str, float]
         for size in engine.batch_sizes:
             # Whole batches only, so that it is this size that runs.
             order = [index % len(rows) for index in range(size * -(-len(rows) // size))]
-            found = engine.run(name, [rows[index] for index in order], read=list(unaided[0]))
+            found = _run(engine, name, [rows[index] for index in order], tuple(unaided[0]))
             expected = list(unaided)
             for index, outputs in zip(order, found, strict=True):
                 chosen = {choice: outputs[choice] for choice in graph.choices}
@@ -52,6 +54,18 @@ def verify(engine: Engine, spec: ExportSpec, precision: str) -> dict[str, float]
                         )
                     worst[name] = max(worst[name], error)
     return worst
+
+
+def _run(engine: Engine, graph: str, rows: list[Row], outputs: tuple[str, ...]) -> list[Row]:
+    """By way of the state pool, so that its gathers and scatters are checked as well."""
+    with engine.step():
+        inputs = {name: engine.store(np.stack([row[name] for row in rows])) for name in rows[0]}
+        kept = engine.run(graph, inputs, keep=outputs)
+    found: list[Row] = [
+        {name: engine.fetch(kept[name][index]) for name in outputs} for index in range(len(rows))
+    ]
+    engine.forget()
+    return found
 
 
 @torch.inference_mode()

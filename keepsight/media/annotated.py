@@ -10,7 +10,7 @@ import cv2
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 
 from keepsight.boxes import Pixels
-from keepsight.media.sources import Frame
+from keepsight.media.sources import SourceFrame
 from keepsight.results import Result
 
 _COLOURS = [(61, 220, 151), (255, 196, 61), (90, 176, 255), (255, 122, 198), (186, 148, 255)]
@@ -69,7 +69,7 @@ class VideoWriter:
         self._pool = ThreadPoolExecutor(1, "encode")
         self._queued: deque[Future[None]] = deque()
 
-    def write(self, frame: Frame, result: Result) -> None:
+    def write(self, frame: SourceFrame, result: Result) -> None:
         """Queue a frame, waiting only if the encoder has fallen behind."""
         self._queued.append(self._pool.submit(self._encode, frame, result))
         if len(self._queued) > _QUEUED:
@@ -84,7 +84,7 @@ class VideoWriter:
         for queued in self._queued:
             queued.result()
 
-    def _encode(self, frame: Frame, result: Result) -> None:
+    def _encode(self, frame: SourceFrame, result: Result) -> None:
         canvas = draw(frame.pixels, result)
         height, width = canvas.shape[:2]
         if height % 2 or width % 2:  # The format that browsers play has even sides.

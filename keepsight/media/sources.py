@@ -20,7 +20,7 @@ from keepsight.media.video import Video
 T = TypeVar("T")
 
 
-class Frame(NamedTuple):
+class SourceFrame(NamedTuple):
     """One picture of a source."""
 
     pixels: Pixels
@@ -34,7 +34,7 @@ class Frame(NamedTuple):
 class Source:
     """Frames, to be read once."""
 
-    frames: Iterator[Frame]
+    frames: Iterator[SourceFrame]
     count: int | None = None
     """How many to expect, if that is known."""
     rate: float | None = None
@@ -71,7 +71,7 @@ def _folder(folder: Path, start: int) -> Iterator[Source]:
     files = list_pictures(folder)
     if not files:
         raise InvalidInputError(f"{folder} holds no JPEG, PNG, WebP, BMP or TIFF pictures")
-    pictures = (Frame(read_picture(files[at]), at, None) for at in range(start, len(files)))
+    pictures = (SourceFrame(read_picture(files[at]), at, None) for at in range(start, len(files)))
     with closing(read_ahead(_not_empty(pictures, str(folder), start))) as frames:
         yield Source(frames, max(len(files) - start, 0))
 
@@ -81,13 +81,15 @@ def _live(newest: Newest, start: int, stop: threading.Event | None) -> Iterator[
     with closing(newest):
         if start:
             raise InvalidInputError(f"{newest.name} is live, so it cannot start at frame {start}")
-        yield Source(starmap(Frame, newest.frames(stop or threading.Event())), live=True)
+        yield Source(starmap(SourceFrame, newest.frames(stop or threading.Event())), live=True)
 
 
-def video_frames(video: Video, start: int = 0) -> Iterator[Frame]:
+def video_frames(video: Video, start: int = 0) -> Iterator[SourceFrame]:
     """A file's frames from `start` on. Earlier ones are decoded, as a seek would not count them."""
     wanted = islice(enumerate(video.timed()), start, None)
-    frames = (Frame(video.upright(frame), number, time_s) for number, (frame, time_s) in wanted)
+    frames = (
+        SourceFrame(video.upright(frame), number, time_s) for number, (frame, time_s) in wanted
+    )
     return _not_empty(frames, video.name, start)
 
 
@@ -103,7 +105,7 @@ def read_ahead(items: Iterator[T], depth: int = 4) -> Generator[T]:
         pool.shutdown(cancel_futures=True)
 
 
-def _not_empty(frames: Iterator[Frame], name: str, start: int) -> Iterator[Frame]:
+def _not_empty(frames: Iterator[SourceFrame], name: str, start: int) -> Iterator[SourceFrame]:
     first = next(frames, None)
     if first is None:
         raise InvalidInputError(f"{name} has no frame {start}; frames count from 0")

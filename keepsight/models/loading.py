@@ -6,15 +6,14 @@ import numpy as np
 
 from keepsight.boxes import Box
 from keepsight.errors import InvalidInputError
-from keepsight.models.registry import Model, find_model
-from keepsight.models.tact.architecture import Architecture as TactArchitecture
+from keepsight.models.common.model import Model
+from keepsight.models.registry import find_model
+from keepsight.results import ModelInfo
 from keepsight.runtime.engine import Engine
 from keepsight.runtime.loading import open_engine
 from keepsight.settings import Settings
-from keepsight.trackers.capsulerrt.tracker import CapsuleTracker
-from keepsight.trackers.on_engine import EngineTracker
-from keepsight.trackers.tact.tracker import TactTracker
-from keepsight.tracking.base import Job, ModelInfo, Tracker
+from keepsight.tracking.base import Job, Tracker
+from keepsight.tracking.tracker import EngineTracker
 
 log = logging.getLogger(__name__)
 
@@ -53,13 +52,13 @@ def make_tracker(
     model: Model, engine: Engine, info: ModelInfo, lost_below: float | None = None
 ) -> EngineTracker:
     """The model's per-target logic, on an engine that runs its graphs."""
-    if isinstance(model.architecture, TactArchitecture):
-        return TactTracker(model.architecture, model.manifest, engine, info, lost_below)
-    return CapsuleTracker(model.architecture, model.manifest, engine, info, lost_below)
+    methods = model.definition.methods(model.manifest, engine, lost_below)
+    names = model.identity, model.digest, *model.manifest.earlier_files
+    return EngineTracker(engine, info, methods, names)
 
 
 def _warm_up(tracker: Tracker) -> None:
     picture = tracker.prepare(np.zeros((120, 160, 3), np.uint8))
     for search in tracker.searches:
-        [[opened]] = tracker.step([Job(picture, search, open=[Box(60, 40, 40, 40)])])
-        tracker.step([Job(picture, search, follow=[opened.state])])
+        [[opened]] = tracker.step([Job(picture, search, initialize=[Box(60, 40, 40, 40)])])
+        tracker.step([Job(picture, search, track=[opened.state])])

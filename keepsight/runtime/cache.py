@@ -67,6 +67,6 @@ def _digest(data: bytes) -> str:
 def _code_digest() -> str:
     """Changes with the code that shapes a graph, so that no upgrade serves a stale engine."""
     package = Path(__file__).parents[1]
-    patterns = ("models/**/*.py", "export/*.py", "runtime/tensorrt.py")
+    patterns = ("models/**/*.py", "export/*.py", "runtime/tensorrt.py", "runtime/*backends.py")
     sources = sorted(path for pattern in patterns for path in package.glob(pattern))
     return _digest(b"".join(path.read_bytes() for path in sources))

@@ -1,11 +1,15 @@
 """The CPU runtime: ONNX graphs under OpenVINO."""
 
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
-from keepsight.runtime.engine import Batch, Engine, Row, split_rows, stack_rows
+import numpy as np
+from numpy.typing import NDArray
+
+from keepsight.runtime.engine import Engine, Inputs, Outputs, check_finite, fill, handles
 
 # OpenVINO reports its own import to a web service unless this module is missing, and a `None`
 # entry makes it so.
@@ -14,8 +18,8 @@ sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 import openvino  # noqa: E402
 
 VERSION: str = openvino.__version__
-_MOST_LANES = 2
-"""Each lane holds its own copy of every graph's buffers: about 170 MB for `tact`."""
+_MOST_STREAMS = 2
+"""Each stream holds its own copy of every graph's buffers: about 170 MB for `tact`."""
 _core = openvino.Core()
 
 
@@ -27,17 +31,29 @@ def device_name() -> str:
     return f"{name.strip()} ({', '.join(sorted(set(abilities) - {'EXPORT_IMPORT', 'BIN'}))})"
 
 
-def compile_onnx(graph: bytes, threads: int = 0, lanes: int = 1) -> openvino.CompiledModel:
-    """Compile serialised ONNX, to run `lanes` requests at once on `threads` or all cores."""
+def compile_onnx(graph: bytes, threads: int = 0, streams: int = 1) -> openvino.CompiledModel:
+    """Compile serialised ONNX, to run `streams` requests at once on `threads` or all cores."""
     options = {
         "INFERENCE_NUM_THREADS": threads,
-        "NUM_STREAMS": lanes,
+        "NUM_STREAMS": streams,
         # Decoding and other processes share these cores.
         "ENABLE_CPU_PINNING": False,
         # Precision is the graph's to decide; the default is bfloat16 where the CPU has it.
         "INFERENCE_PRECISION_HINT": "f32",
     }
     return _core.compile_model(_core.read_model(graph), "CPU", options)
+
+
+class _Request:
+    """One way to run a compiled graph, on arrays of its own."""
+
+    def __init__(self, model: openvino.CompiledModel) -> None:
+        self.request = model.create_infer_request()
+        self.arrays: dict[str, NDArray[Any]] = {}
+        for port in (*model.inputs, *model.outputs):
+            array = np.empty(port.shape, port.element_type.to_dtype())
+            self.request.set_tensor(port, openvino.Tensor(array, shared_memory=True))
+            self.arrays.update(dict.fromkeys(port.names, array))
 
 
 class CpuEngine(Engine):
@@ -51,54 +67,42 @@ class CpuEngine(Engine):
         super().__init__({size for _, size in graphs})
         with ThreadPoolExecutor(4) as pool:
             alone = list(pool.map(compile_onnx, graphs.values()))
-            self._lanes = min(_MOST_LANES, int(alone[0].get_property("INFERENCE_NUM_THREADS")))
+            self._streams = min(_MOST_STREAMS, int(alone[0].get_property("INFERENCE_NUM_THREADS")))
             abreast = alone
-            if self._lanes > 1:
-                abreast = list(pool.map(partial(compile_onnx, lanes=self._lanes), graphs.values()))
+            if self._streams > 1:
+                abreast = list(
+                    pool.map(partial(compile_onnx, streams=self._streams), graphs.values())
+                )
         self._requests = {
-            key: [model.create_infer_request() for model in (one, *[many] * self._lanes)]
+            key: [_Request(model) for model in (one, *[many] * self._streams)]
             for key, one, many in zip(graphs, alone, abreast, strict=True)
         }
 
     @property
     def max_batch(self) -> int:
-        """Enough rows to fill every lane."""
-        return max(self._lanes, self.batch_sizes[-1])
+        """Enough rows to fill every stream."""
+        return max(self._streams, self.batch_sizes[-1])
 
-    def _run_batches(
-        self, graph: str, batches: Sequence[Batch], read: Collection[str], keep: Collection[str]
-    ) -> list[Row]:
-        outputs: list[Row] = []
-        for start in range(0, len(batches), self._lanes):
-            group = batches[start : start + self._lanes]
-            if len(group) == 1:
-                outputs += super()._run_batches(graph, group, read, keep)
-                continue
-            requests = [
-                self._requests[graph, size][1 + lane] for lane, (size, _) in enumerate(group)
-            ]
-            for request, (size, rows) in zip(requests, group, strict=True):
-                request.start_async(stack_rows(rows, size))
-            for request in requests:
-                request.wait()
-            for request, (_, rows) in zip(requests, group, strict=True):
-                outputs += _collect(request, graph, len(rows), (*read, *keep))
-        return outputs
-
-    def _run_batch(
-        self,
-        graph: str,
-        size: int,
-        rows: Sequence[Row],
-        read: Collection[str],
-        keep: Collection[str],
-    ) -> list[Row]:
-        request = self._requests[graph, size][0]
-        request.infer(stack_rows(rows, size), share_outputs=True)
-        return _collect(request, graph, len(rows), (*read, *keep))
-
-
-def _collect(
-    request: openvino.InferRequest, graph: str, rows: int, names: Sequence[str]
-) -> list[Row]:
-    return split_rows(graph, {name: request.get_tensor(name).data for name in names}, rows)
+    def run(
+        self, graph: str, inputs: Inputs, read: tuple[str, ...] = (), keep: tuple[str, ...] = ()
+    ) -> Outputs:
+        """See `Engine.run`."""
+        rows: dict[str, list[NDArray[Any]]] = {name: [] for name in (*read, *keep)}
+        batches = list(self._batches(inputs))
+        for start in range(0, len(batches), self._streams):
+            group, started = batches[start : start + self._streams], []
+            for stream, (size, count, part) in enumerate(group, len(group) > 1):
+                each = self._requests[graph, size][stream]
+                for name, value in part.items():
+                    fill(each.arrays[name], value)
+                if stream:
+                    each.request.start_async()
+                else:
+                    each.request.infer(share_outputs=True)
+                started.append((each, count))
+            for each, _ in started:
+                each.request.wait()
+            for each, count in started:
+                for name, found in rows.items():
+                    found += map(np.array, check_finite(graph, name, each.arrays[name][:count]))
+        return {name: (handles if name in keep else np.array)(its) for name, its in rows.items()}

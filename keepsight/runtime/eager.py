@@ -1,6 +1,6 @@
 """Plain fp32 PyTorch behind the engine interface: the baseline that speed is measured against."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from keepsight.runtime.engine import Engine, Row, Value, split_rows
+from keepsight.runtime.crops import Crops
+from keepsight.runtime.engine import Engine, Inputs, Outputs, check_finite, handles
 
 
 class EagerEngine(Engine):
@@ -29,27 +30,29 @@ class EagerEngine(Engine):
         self._device = device
 
     @torch.inference_mode()
-    def _run_batch(
-        self,
-        graph: str,
-        size: int,
-        rows: Sequence[Row],
-        read: Collection[str],
-        keep: Collection[str],
-    ) -> list[Row]:
-        inputs = {name: self._stack([row[name] for row in rows]) for name in rows[0]}
-        outputs = self._functions[graph](**inputs)
-        kept = {name: outputs[name] for name in keep}
-        found = split_rows(graph, {name: self.download(outputs[name]) for name in read}, len(rows))
-        return [
-            {**{name: batch[index] for name, batch in kept.items()}, **row}
-            for index, row in enumerate(found)
+    def run(
+        self, graph: str, inputs: Inputs, read: tuple[str, ...] = (), keep: tuple[str, ...] = ()
+    ) -> Outputs:
+        """See `Engine.run`."""
+        parts = [
+            self._functions[graph](**{name: self._tensor(rows) for name, rows in part.items()})
+            for _, _, part in self._batches(inputs)
         ]
+        outputs = {name: handles(row for part in parts for row in part[name]) for name in keep}
+        for name in read:
+            found = np.concatenate([self.fetch(part[name]) for part in parts])
+            outputs[name] = check_finite(graph, name, found)
+        return outputs
 
-    def download(self, value: Value) -> NDArray[Any]:
-        """See `Engine.download`."""
-        return np.asarray(value.cpu() if isinstance(value, Tensor) else value)
+    def fetch(self, handle: Any) -> NDArray[Any]:
+        """See `Engine.fetch`."""
+        return np.asarray(torch.as_tensor(handle).cpu())
 
-    def _stack(self, values: Sequence[Value]) -> Tensor:
-        tensors = [torch.as_tensor(value, device=self._device) for value in values]
+    def _tensor(self, rows: NDArray[Any] | Crops) -> Tensor:
+        if isinstance(rows, Crops):
+            rows = rows.draw(np.empty((len(rows), *rows.canvas, 3), np.uint8))
+        if not rows.dtype.hasobject:
+            kind = torch.float32 if rows.dtype.kind == "f" else None
+            return torch.tensor(rows, dtype=kind, device=self._device)
+        tensors = [torch.as_tensor(row, device=self._device) for row in rows]
         return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]

@@ -1,64 +1,30 @@
 """The one interface for running a model's graphs. Imports no torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from keepsight.boxes import Pixels
 from keepsight.errors import EngineError
+from keepsight.runtime.crops import Crops, Picture
 
-Value = Any
-"""One row of a tensor: a NumPy array, or whatever the engine keeps on its device. Read-only."""
+Handles = NDArray[np.object_]
+"""[N]: rows of a tensor that stay on the device, read-only, for as long as they are referred to."""
 
-Row = Mapping[str, Value]
+Inputs = Mapping[str, NDArray[Any] | Crops]
+"""N rows of each of a graph's inputs: numbers on the host, `Handles`, or images still to be cut."""
 
-Batch = tuple[int, Sequence[Row]]
-"""A size that graphs are built for, and at most that many rows."""
-
-
-class Rectangle(NamedTuple):
-    """Whole pixels."""
-
-    x: int
-    y: int
-    w: int
-    h: int
-
-    @property
-    def slices(self) -> tuple[slice, slice]:
-        """The rows and columns that it covers."""
-        return slice(self.y, self.y + self.h), slice(self.x, self.x + self.w)
-
-
-class Crop(NamedTuple):
-    """Resize `source` of a frame, bilinearly, into `target` of a black canvas."""
-
-    source: Rectangle
-    target: Rectangle
-    canvas: tuple[int, int]
-    """Height and width."""
-    smooth: bool = False
-    """Average the source's pixels instead, because it shrinks a lot."""
-
-    def of(self, frame: Pixels) -> Pixels:
-        """The canvas, drawn on the host."""
-        canvas: Pixels = np.zeros((*self.canvas, 3), np.uint8)
-        canvas[self.target.slices] = cv2.resize(
-            frame[self.source.slices],
-            self.target[2:],
-            interpolation=cv2.INTER_AREA if self.smooth else cv2.INTER_LINEAR,
-        )
-        return canvas
+Outputs = Mapping[str, NDArray[Any]]
 
 
 class Engine(ABC):
     """Named graphs with static shapes, each built for the same few batch sizes.
 
-    The defaults here suit an engine whose values are NumPy arrays.
+    The defaults here suit an engine whose device is the host, where a row's handle is the row.
     """
 
     def __init__(self, batch_sizes: Collection[int]) -> None:
@@ -69,67 +35,80 @@ class Engine(ABC):
         """The most rows that gain from being run together."""
         return self.batch_sizes[-1]
 
-    def run(
-        self, graph: str, rows: Sequence[Row], read: Collection[str], keep: Collection[str] = ()
-    ) -> list[Row]:
-        """Each row's outputs: those in `read` as NumPy arrays, those in `keep` left on the device.
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Holds the calls to `run` and `store`, which have finished when it ends.
 
-        Raises `EngineError` rather than return anything that is not finite.
+        Raises `EngineError` if one failed, or gave anything that is not finite.
         """
-        most = self.batch_sizes[-1]
-        parts = (rows[start : start + most] for start in range(0, len(rows), most))
-        batches = [
-            (next(size for size in self.batch_sizes if size >= len(part)), part) for part in parts
-        ]
         try:
-            return self._run_batches(graph, batches, read, keep)
+            yield
         except RuntimeError as error:
-            raise EngineError(f"graph {graph} failed: {error}") from error
-
-    def _run_batches(
-        self, graph: str, batches: Sequence[Batch], read: Collection[str], keep: Collection[str]
-    ) -> list[Row]:
-        return [row for batch in batches for row in self._run_batch(graph, *batch, read, keep)]
+            raise EngineError(f"a graph failed: {error}") from error
 
     @abstractmethod
-    def _run_batch(
-        self,
-        graph: str,
-        size: int,
-        rows: Sequence[Row],
-        read: Collection[str],
-        keep: Collection[str],
-    ) -> list[Row]:
-        """Run the graph that was built for `size` rows on that many or fewer."""
+    def run(
+        self, graph: str, inputs: Inputs, read: tuple[str, ...] = (), keep: tuple[str, ...] = ()
+    ) -> Outputs:
+        """The outputs in `read` as numbers, and those in `keep` as `Handles`.
 
-    def upload(self, array: NDArray[Any]) -> Value:
-        """Put an array on the device. Any thread may call this."""
-        return array
+        Only looking up one in `read` waits for the device, so graphs can be queued ahead of that.
+        """
 
-    def decode_jpeg(self, data: bytes) -> Value | None:
-        """An uploaded frame, if the device decodes this file. Any thread may call this."""
+    def store(self, rows: NDArray[Any]) -> Handles:
+        """Put rows on the device."""
+        return handles(row.copy() for row in rows)
+
+    def fetch(self, handle: Any) -> NDArray[Any]:
+        """Bring one row back. Any thread may call this and those below, outside a `step`."""
+        return np.asarray(handle)
+
+    def upload(self, pixels: Pixels) -> Picture:
+        """Put a frame on the device."""
+        return Picture(pixels, pixels.shape[1], pixels.shape[0])
+
+    def download(self, picture: Picture) -> Pixels:
+        """Bring a frame back."""
+        return np.asarray(picture.pixels)
+
+    def decode_jpeg(self, data: bytes) -> Picture | None:
+        """An uploaded frame, if the device decodes this file."""
         return None
 
-    def download(self, value: Value) -> NDArray[Any]:
-        """Bring a value back from the device. Any thread may call this."""
-        return np.asarray(value)
+    def forget(self) -> None:  # noqa: B027
+        """Give back the memory of earlier steps, none of whose handles will be used again."""
 
-    def crop(self, frame: Value, crop: Crop) -> Value:
-        """Cut a graph's input image from an uploaded frame."""
-        return crop.of(frame)
-
-
-def stack_rows(rows: Sequence[Row], size: int) -> dict[str, NDArray[Any]]:
-    """Host rows as a batch of `size`, filled up with the last row."""
-    if size == 1:
-        return {name: value[None] for name, value in rows[0].items()}
-    filled = [*rows, *[rows[-1]] * (size - len(rows))]
-    return {name: np.stack([row[name] for row in filled]) for name in rows[0]}
+    def _batches(self, inputs: Inputs) -> Iterator[tuple[int, int, Inputs]]:
+        """The rows in parts, each with the size of graph that takes it, and its length."""
+        total, most = len(next(iter(inputs.values()))), self.batch_sizes[-1]
+        for start in range(0, total, most):
+            count, part = min(most, total - start), inputs
+            if total > most:
+                part = {name: rows[start : start + most] for name, rows in inputs.items()}
+            yield next(size for size in self.batch_sizes if size >= count), count, part
 
 
-def split_rows(graph: str, batch: Mapping[str, NDArray[Any]], count: int) -> list[Row]:
-    """Copies of the first `count` rows of a host batch, which must be finite."""
-    for name, array in batch.items():
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
-            raise EngineError(f"graph {graph} gave NaN or infinity in {name}")
-    return [{name: np.array(array[row]) for name, array in batch.items()} for row in range(count)]
+def handles(rows: Iterable[Any]) -> Handles:
+    """The rows as one array that NumPy does not look into."""
+    return np.fromiter(rows, object)
+
+
+def fill(buffer: NDArray[Any], rows: NDArray[Any] | Crops) -> None:
+    """Write an input into a batch on the host, and pad it with its last row."""
+    count = len(rows)
+    if isinstance(rows, Crops):
+        rows.draw(buffer)
+    elif rows.dtype.hasobject:
+        for index in range(count):
+            buffer[index] = rows[index]
+    else:
+        buffer[:count] = rows
+    if count < len(buffer):
+        buffer[count:] = buffer[count - 1]
+
+
+def check_finite(graph: str, name: str, array: NDArray[Any]) -> NDArray[Any]:
+    """One of a graph's outputs, unless it holds NaN or infinity."""
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise EngineError(f"graph {graph} gave NaN or infinity in {name}")
+    return array

@@ -3,14 +3,14 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 from keepsight.errors import EngineError
 
-Lane = Literal["compute", "copy", "decode"]
+Stream = Literal["compute", "copy", "decode"]
 
 
 class Device(NamedTuple):
@@ -40,30 +40,28 @@ def check_device(index: int) -> Device:
 
 
 class Gpu:
-    """One engine's streams on one GPU. Work in different lanes overlaps."""
+    """One engine's streams on one GPU. Work on different streams overlaps."""
 
     def __init__(self, index: int) -> None:
         # An earlier engine that was collected during a capture would free memory, and so spoil it.
         gc.collect()
         self.device = torch.device("cuda", index)
-        self._streams = {
-            lane: torch.cuda.Stream(self.device) for lane in ("compute", "copy", "decode")
-        }
+        self._streams = {name: torch.cuda.Stream(self.device) for name in get_args(Stream)}
         self._pool = torch.cuda.graph_pool_handle()
 
     @property
     def compute_stream(self) -> int:
-        """The compute lane's `cudaStream_t`."""
+        """The compute stream's `cudaStream_t`."""
         return int(self._streams["compute"].cuda_stream)
 
     @contextmanager
-    def lane(self, lane: Lane) -> Iterator[None]:
-        """Queue work on a lane's stream, and wait for it on leaving.
+    def stream(self, name: Stream) -> Iterator[None]:
+        """Queue work on a stream, and wait for it on leaving.
 
         Because of that wait, a tensor may afterwards be read or freed by any thread on any stream,
         with no events and no `record_stream`.
         """
-        stream = self._streams[lane]
+        stream = self._streams[name]
         # A new thread starts on GPU 0, and would open a context there to go back to.
         torch.cuda.set_device(self.device)
         with torch.cuda.stream(stream):
@@ -72,12 +70,24 @@ class Gpu:
             finally:
                 stream.synchronize()
 
+    def wait(self) -> None:
+        """Wait for all that is queued on the compute stream."""
+        self._streams["compute"].synchronize()
+
+    def copy(self, source: Tensor, destination: Tensor) -> None:
+        """Queue a copy between pinned memory and the device."""
+        destination.copy_(source, non_blocking=True)
+
+    def join(self, parts: list[Tensor], destination: Tensor, rows: int) -> None:
+        """Queue a copy of `parts`, which have that many rows in all, to the destination's start."""
+        torch.cat(parts, out=destination[:rows])
+
     def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Page-locked host memory, which PyTorch recycles once the copies from it are done."""
         return torch.empty(shape, dtype=dtype, pin_memory=True)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Record `work`, which has run before, as a CUDA graph. Replay it in the compute lane.
+        """Record `work`, which has run before, as a CUDA graph. Replay it on the compute stream.
 
         The graphs share their scratch memory, so `work` must leave its results in tensors that
         existed beforehand. A graph keeps none of the tensors that it uses alive.

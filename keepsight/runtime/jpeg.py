@@ -10,9 +10,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import cv2
 import numpy as np
 import torch
-from torch import Tensor
 
 from keepsight.boxes import Pixels
+from keepsight.frames import jpeg_segments
+from keepsight.runtime.crops import Picture
 from keepsight.runtime.device import DeviceEngine
 from keepsight.runtime.gpu import Gpu
 
@@ -22,7 +23,6 @@ _BASELINE_FRAME, _HUFFMAN_TABLE, _SCAN = 0xC0, 0xC4, 0xDA
 # Quantisation tables, restart interval, JFIF, colour profile and comment. EXIF may rotate the
 # picture and Adobe's segment may change its colours, and nvJPEG's result would show neither.
 _HARMLESS = {0xDB, 0xDD, 0xE0, 0xE2, 0xFE}
-_MOST_SEGMENTS = 32
 # Each component's number and sampling, for YCbCr in 4:4:4, 4:2:2 and 4:2:0.
 _LAYOUTS = {(b"\x01\x02\x03", bytes([luma, 0x11, 0x11])) for luma in (0x11, 0x21, 0x22)}
 
@@ -34,26 +34,18 @@ _TRIAL_THREADS, _TRIAL_FRAMES = 16, 128
 
 def is_plain_jpeg(data: bytes) -> bool:
     """Whether this is a baseline colour JPEG with its end mark, which decoders read alike."""
-    if not (data.startswith(b"\xff\xd8") and data.endswith(_END)):
-        return False
-    position, has_tables = 2, False
+    has_tables = False
     frames: list[bool] = []
-    for _ in range(_MOST_SEGMENTS):
-        end = position + 2 + int.from_bytes(data[position + 2 : position + 4])
-        if end + 2 >= len(data) or data[position] != 0xFF:
-            return False
-        marker = data[position + 1]
+    for marker, body in jpeg_segments(data):
         if marker == _SCAN:
-            return has_tables and frames == [True]
+            return has_tables and frames == [True] and data.endswith(_END)
         if marker == _BASELINE_FRAME:
-            body = data[position + 4 : end]
             sized = any(body[1:3]) and any(body[3:5])
             frames.append(sized and body[0] == 8 and (body[6::3], body[7::3]) in _LAYOUTS)
         elif marker == _HUFFMAN_TABLE:
             has_tables = True
         elif marker not in _HARMLESS:
-            return False
-        position = end
+            break
     return False
 
 
@@ -62,14 +54,14 @@ class JpegDecoder:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._waiting: deque[tuple[bytes, Future[Tensor | None]]] = deque()
+        self._waiting: deque[tuple[bytes, Future[Picture | None]]] = deque()
         self._thread = ThreadPoolExecutor(1, "gpu-jpeg")
 
-    def __call__(self, data: bytes) -> Tensor | None:
-        """The RGB frame [H, W, 3] on the device, or `None` to leave this file to the CPU."""
+    def __call__(self, data: bytes) -> Picture | None:
+        """The frame on the device, or `None` to leave this file to the CPU."""
         if not is_plain_jpeg(data):
             return None
-        frame: Future[Tensor | None] = Future()
+        frame: Future[Picture | None] = Future()
         self._waiting.append((data, frame))
         self._thread.submit(self._drain)
         return frame.result()
@@ -80,7 +72,7 @@ class JpegDecoder:
             for future, frame in zip(futures, self._decode(files), strict=True):
                 future.set_result(frame)
 
-    def _decode(self, files: Sequence[bytes]) -> Sequence[Tensor | None]:
+    def _decode(self, files: Sequence[bytes]) -> Sequence[Picture | None]:
         try:
             # Deprecated, so a later torchvision may lack it.
             from torchvision.io import ImageReadMode, decode_jpeg
@@ -89,12 +81,14 @@ class JpegDecoder:
             # Only a whole one ignores bytes put before that mark, so each is decoded both ways.
             versions = [*files, *(data[: -len(_END)] + _FILLER + _END for data in files)]
             tensors = [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in versions]
-            # nvJPEG's hardware ignores stream order, so it needs a lane with nothing queued.
-            with self._gpu.lane("decode"):
+            # nvJPEG's hardware ignores stream order, so it needs a stream with nothing queued.
+            with self._gpu.stream("decode"):
                 planes = decode_jpeg(tensors, ImageReadMode.RGB, self._gpu.device)
                 return [
-                    frame.permute(1, 2, 0) if torch.equal(frame, twin) else None
-                    for frame, twin in zip(planes, planes[len(files) :], strict=False)
+                    Picture(frame.flatten(1).T.contiguous(), frame.shape[2], frame.shape[1])
+                    if torch.equal(frame, again)
+                    else None
+                    for frame, again in zip(planes, planes[len(files) :], strict=False)
                 ]
         except Exception as error:  # Threads are waiting, and the CPU is a way out of any failure.
             log.debug("the GPU did not decode %d JPEG files: %s", len(files), error)
@@ -106,7 +100,7 @@ def choose_decoder(engine: DeviceEngine, sample: Pixels, *, even_if_slower: bool
     """Have `engine` decode JPEG files, if it gets `sample` right and is faster than the CPU."""
     data = cv2.imencode(".jpg", cv2.cvtColor(sample, cv2.COLOR_RGB2BGR))[1].tobytes()
 
-    def on_cpu(data: bytes) -> Tensor:
+    def on_cpu(data: bytes) -> Picture:
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
         return engine.upload(np.asarray(pixels))
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from keepsight.datasets.calibration import calibration_files
 from keepsight.errors import EngineError
-from keepsight.models.registry import Model
 from keepsight.runtime.backends import Backend, Captured, find_backends
 from keepsight.runtime.cache import CacheEntry
 from keepsight.runtime.engine import Engine
@@ -16,6 +15,7 @@ from keepsight.settings import Settings
 
 if TYPE_CHECKING:
     from keepsight.export.exporter import Exporter
+    from keepsight.models.common.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class ReadyEngine(NamedTuple):
     precision: str
 
 
-def open_engine(model: Model, settings: Settings) -> ReadyEngine:
+def open_engine(model: "Model", settings: Settings) -> ReadyEngine:
     """The first engine that works, of those that the settings allow."""
 
     @cache
@@ -60,7 +60,7 @@ def open_engine(model: Model, settings: Settings) -> ReadyEngine:
 
 
 def _open(
-    model: Model,
+    model: "Model",
     settings: Settings,
     backend: Backend,
     precision: str,
@@ -69,12 +69,13 @@ def _open(
     sizes = sorted(set(settings.batch_sizes or backend.batch_sizes))
     if isinstance(backend, Captured):
         engine = backend.capture(exporter().spec, sizes, precision)
-        _verify(engine, exporter(), precision)
+        exporter().verify(engine, precision)
         return engine
     folder = settings.calibration if precision == "int8" else None
     pictures = b"".join(path.read_bytes() for path in calibration_files(folder)) if folder else b""
     key = {
-        "weights": model.digest,
+        "weights": model.identity,
+        "ranges": model.manifest.ranges,
         "version": backend.version,
         "device": backend.device,
         "batch_sizes": sizes,
@@ -99,11 +100,5 @@ def _open(
             for size in sizes
         }
         engine = backend.load(built)
-        entry.write(built, _verify(engine, exporter(), precision))
+        entry.write(built, exporter().verify(engine, precision))
         return engine
-
-
-def _verify(engine: Engine, exporter: "Exporter", precision: str) -> dict[str, float]:
-    from keepsight.export.verify import verify
-
-    return verify(engine, exporter.spec, precision)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from keepsight.errors import EngineError
-from keepsight.runtime.device import DeviceEngine, Program, torch_dtype
+from keepsight.runtime.device import DeviceEngine, torch_dtype
 from keepsight.runtime.gpu import Gpu
+from keepsight.runtime.routes import Program
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +87,7 @@ def build_plan(
 
 def load_plans(gpu: Gpu, plans: Mapping[tuple[str, int], bytes]) -> DeviceEngine:
     """An engine that runs `plans`, given by graph and batch size."""
-    with gpu.lane("compute"):
+    with gpu.stream("compute"):
         runtime = trt.Runtime(_logger)
         engines = {key: runtime.deserialize_cuda_engine(plan) for key, plan in plans.items()}
         if any(engine is None for engine in engines.values()):

@@ -10,14 +10,15 @@ from queue import SimpleQueue
 import numpy as np
 
 from keepsight.boxes import Box
-from keepsight.errors import EngineError
+from keepsight.errors import EngineError, InvalidInputError, KeepsightError
 from keepsight.frames import RawImage, check_size, decode, plain_jpeg_size
 from keepsight.settings import Settings
 from keepsight.tracking.base import Job, Picture, TargetResult, Tracker, usual_search
 
 log = logging.getLogger(__name__)
 
-Stepped = list[list[TargetResult]] | EngineError
+Stepped = list[list[TargetResult] | KeepsightError]
+"""Each job's results, or why it failed."""
 
 _STRIKES = 3
 """Failed calls in a row, self-tests included, after which a tracker counts as broken."""
@@ -69,23 +70,18 @@ class Runner:
     def _start(
         self,
         tracker: Tracker,
-        call: Callable[[], list[list[TargetResult]]],
+        call: Callable[[], Stepped],
         done: Callable[[Stepped], None],
     ) -> None:
         def run() -> None:
-            stepped: Stepped
-            try:
-                stepped = call()
-            except Exception as error:
-                log.exception("an engine call failed", extra={"model": tracker.info.name})
-                stepped = EngineError(f"the engine failed on this frame's batch: {error}")
+            stepped = call()
             if not self._loop.is_closed():
                 self._loop.call_soon_threadsafe(finish, stepped)
 
         def finish(stepped: Stepped) -> None:
             self._busy_since = None
             _, count = self._failures.pop(tracker.info.name, (tracker, 0))
-            if isinstance(stepped, EngineError) or not any(map(is_finite, stepped)):
+            if all(isinstance(each, EngineError) for each in stepped):
                 self._failures[tracker.info.name] = tracker, count + 1
             done(stepped)
 
@@ -97,11 +93,14 @@ class Runner:
             call()
             del call  # Or the last batch's pixels would live until the next.
 
-    def _track_noise(self, tracker: Tracker) -> list[list[TargetResult]]:
+    def _track_noise(self, tracker: Tracker) -> Stepped:
         pixels = np.random.default_rng(0).integers(0, 256, (240, 320, 3), np.uint8)
-        picture, search = tracker.prepare(pixels), usual_search(tracker, self._settings.search)
-        [[opened]] = tracker.step([Job(picture, search, open=[Box(120, 80, 80, 80)])])
-        return tracker.step([Job(picture, search, [opened.state])])
+        try:
+            picture, search = tracker.prepare(pixels), usual_search(tracker, self._settings.search)
+            [[first]] = tracker.step([Job(picture, search, initialize=[Box(120, 80, 80, 80)])])
+        except Exception as error:
+            return [_failure(tracker, error)]
+        return _step(tracker, [Job(picture, search, [first.state])])
 
 
 def prepare(
@@ -116,16 +115,27 @@ def prepare(
     return tracker.prepare(pixels), (pixels.shape[1], pixels.shape[0])
 
 
-def is_finite(sightings: Sequence[TargetResult]) -> bool:
-    """Whether one job's output is fit to reach a client."""
-    return all(math.isfinite(score + sum(box or ())) for _, box, score in sightings)
+def _step(tracker: Tracker, jobs: Sequence[Job]) -> Stepped:
+    """The tracker's step. A batch that fails is halved until the jobs to blame are alone."""
+    try:
+        # Sessions with no targets left cost the tracker nothing.
+        wanted = [job for job in jobs if job.track or job.initialize]
+        rows = tracker.step(wanted) if wanted else []
+        if [len(row) for row in rows] != [len(job.track) + len(job.initialize) for job in wanted]:
+            raise EngineError("the tracker did not give one result for each target")
+        if not all(math.isfinite(score + sum(box or ())) for row in rows for _, box, score in row):
+            raise EngineError("its output is not finite")
+    except Exception as error:
+        if len(jobs) == 1:
+            return [_failure(tracker, error)]
+    else:
+        remaining = iter(rows)
+        return [next(remaining) if job.track or job.initialize else [] for job in jobs]
+    return _step(tracker, jobs[: len(jobs) // 2]) + _step(tracker, jobs[len(jobs) // 2 :])
 
 
-def _step(tracker: Tracker, jobs: Sequence[Job]) -> list[list[TargetResult]]:
-    """The tracker's step, which is spared the jobs of sessions that have no targets left."""
-    wanted = [job for job in jobs if job.follow or job.open]
-    rows = tracker.step(wanted) if wanted else []
-    if [len(row) for row in rows] != [len(job.follow) + len(job.open) for job in wanted]:
-        raise EngineError("the tracker did not give one sighting for each target")
-    remaining = iter(rows)
-    return [next(remaining) if job.follow or job.open else [] for job in jobs]
+def _failure(tracker: Tracker, error: Exception) -> KeepsightError:
+    if isinstance(error, InvalidInputError):
+        return error.copy()
+    log.error("an engine call failed", exc_info=error, extra={"model": tracker.info.name})
+    return EngineError(f"the engine failed on this frame: {error}")

@@ -23,7 +23,7 @@ from keepsight.frames import Frame, RawImage
 from keepsight.results import Outcome, Result
 from keepsight.server.metrics import Metrics
 from keepsight.server.queues import Request, SessionQueue
-from keepsight.server.runner import Runner, Stepped, is_finite, prepare
+from keepsight.server.runner import Runner, Stepped, prepare
 from keepsight.server.session import Plan, Session
 from keepsight.settings import Settings
 
@@ -237,17 +237,15 @@ class Scheduler:
     def _apply(self, batch: list[tuple[Request, Plan]], began: float, stepped: Stepped) -> None:
         metrics, infer_s = self._metrics, perf_counter() - began
         metrics.batch_size.observe(len(batch))
-        for row, (request, plan) in enumerate(batch):
+        for (request, plan), found in zip(batch, stepped, strict=True):
             session = request.queue.session
             outcome: Outcome
             if session.ended:
                 outcome = session.ended
-            elif isinstance(stepped, EngineError):
-                outcome = stepped
-            elif not is_finite(stepped[row]):
-                outcome = EngineError("the engine's output for this frame is not finite")
+            elif isinstance(found, KeepsightError):
+                outcome = found
             else:
-                outcome = session.apply(plan, stepped[row])
+                outcome = session.apply(plan, found)
                 metrics.frames.inc()
                 metrics.decode.observe(request.decode_s)
                 metrics.queue.observe(began - request.arrived_at - request.decode_s)

@@ -15,14 +15,14 @@ from keepsight.errors import (
     UnavailableError,
 )
 from keepsight.frames import Frame
-from keepsight.results import Outcome, Result, ServedModel, result_of
+from keepsight.results import Outcome, Result, Search, ServedModel, result_of
 from keepsight.server.metrics import Metrics
 from keepsight.server.runner import Runner
 from keepsight.server.scheduler import Scheduler
 from keepsight.server.session import MAX_FRAME_NUMBER, Session, check_targets
 from keepsight.server.sessions import Sessions
 from keepsight.settings import Settings
-from keepsight.tracking.base import Tracker, usual_search
+from keepsight.tracking.base import LastSeen, Tracker, usual_search
 
 _TICK_S = 0.5
 
@@ -116,26 +116,27 @@ class Service:
     async def track_states(
         self,
         frame: Frame,
-        states: Sequence[bytes],
+        states: Sequence[tuple[bytes, LastSeen | None]],
         model: str | None = None,
-        search: str | None = None,
-    ) -> tuple[Result, list[bytes]]:
+    ) -> tuple[Result, list[bytes], Search]:
         """Track one frame for a client that keeps the states itself, and get the new ones.
 
-        Targets come back in the order of `states`, then of `frame.boxes`.
+        Targets come back in the order of `states`, then of `frame.boxes`, which are started in the
+        search that is returned.
         """
         check_targets(len(states) + len(frame.boxes), self.settings)
-        async with self.session(None, model, search) as session:
+        async with self.session(None, model) as session:
             tracker = session.tracker
             try:
-                loaded = await asyncio.to_thread(lambda: [tracker.load(each) for each in states])
+                loaded = await asyncio.to_thread(lambda: [tracker.load(*each) for each in states])
                 session.targets, session.next_target = dict(enumerate(loaded)), len(loaded)
                 self._check(session, frame)
                 result = result_of(await self._scheduler.submit(session, frame, may_wait=False))
                 kept = list(session.targets.values())
             finally:
                 self.sessions.end(session, KeepsightError("the call has ended"))
-        return result, await asyncio.to_thread(lambda: [tracker.dump(each) for each in kept])
+        dumped = await asyncio.to_thread(lambda: [tracker.dump(each) for each in kept])
+        return result, dumped, session.search
 
     def _submit(self, session: Session, frame: Frame, may_wait: bool) -> asyncio.Future[Outcome]:
         try:

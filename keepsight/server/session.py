@@ -33,7 +33,7 @@ class Plan:
 
     job: Job
     ids: list[int]
-    """The target that each of the job's sightings belongs to."""
+    """The target that each of the job's results belongs to."""
     number: int
     time_s: float | None
     size: tuple[int, int]
@@ -113,17 +113,17 @@ class Session:
         job = Job(picture, self.search, states, list(opened.values()), gap)
         return Plan(job, [*followed, *opened], number, frame.time_s, size, dropped)
 
-    def apply(self, plan: Plan, sightings: Sequence[TargetResult]) -> Result:
+    def apply(self, plan: Plan, found: Sequence[TargetResult]) -> Result:
         """Take on what the tracker saw."""
         states, targets = {}, []
-        for target, (state, box, score) in zip(plan.ids, sightings, strict=True):
+        for target, (state, box, score) in zip(plan.ids, found, strict=True):
             states[target] = state
             targets.append(Target(target, float(score), box and Box(*map(float, box))))
-        if plan.job.open:
+        if plan.job.initialize:
             states = dict(sorted(states.items()))
             targets.sort(key=lambda target: target.id)
             self.next_target = max(self.next_target, targets[-1].id + 1)
-        if not plan.job.follow or self.aspect is None:
+        if not plan.job.track or self.aspect is None:
             self.aspect = plan.size[0] / plan.size[1]
         if elapsed_s := self._elapsed_s(plan.time_s):
             self.intervals_s.append(elapsed_s / (1 + plan.dropped))

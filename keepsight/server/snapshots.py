@@ -1,4 +1,4 @@
-"""A session as versioned bytes, from which any worker with the same weights can resume it."""
+"""A session as versioned bytes, from which any worker that serves its model can resume it."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from keepsight.errors import InvalidInputError, UnknownSessionError
 from keepsight.results import Delivery, Result, Search
 from keepsight.server.session import Session
 from keepsight.settings import Settings
-from keepsight.tracking.base import Tracker
+from keepsight.tracking.base import LastSeen, Tracker
 
 
 class _Snapshot(BaseModel):
@@ -53,12 +53,18 @@ def load(id: str, data: bytes, trackers: Mapping[str, Tracker], settings: Settin
     try:
         snapshot = _Snapshot.model_validate_json(data)
         tracker = trackers.get(snapshot.model)
-        if tracker is None or tracker.info.weights != snapshot.weights:
+        if tracker is None:
             raise UnknownSessionError(
-                f"the session was opened on {snapshot.model} weights that this server does not "
-                "have; open a new one"
+                f"the session was opened on {snapshot.model}, which this server does not serve; "
+                "open a new one"
             )
-        targets = {target: tracker.load(state) for target, state in snapshot.targets.items()}
+        seen = {
+            target.id: LastSeen(target.box, (last.width, last.height))
+            for last in snapshot.results[-1:]
+            for target in last.targets
+            if target.box
+        }
+        targets = {each: tracker.load(s, seen.get(each)) for each, s in snapshot.targets.items()}
     except (ValidationError, InvalidInputError):
         raise UnknownSessionError(
             "the session's snapshot is damaged or from another version; open a new one"

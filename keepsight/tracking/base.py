@@ -5,32 +5,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from keepsight.boxes import Box, Pixels
-from keepsight.results import Search
+from keepsight.results import ModelInfo, Search
 
 TargetState = Any
 """All that a tracker knows of one target: a bounded value that is never changed in place.
 
-It holds positions as shares of the frame, so it serves any resolution of the same shape.
+It holds positions in normalized coordinates, so it serves any resolution of the same shape.
 """
 
 Picture = Any
 """A frame in the form that `Tracker.prepare` gave it."""
-
-
-@dataclass(frozen=True)
-class ModelInfo:
-    """What is really being served."""
-
-    name: str
-    weights: str
-    """The SHA-256 of the weights file. A target's state means nothing under other weights."""
-    runtime: str
-    precision: str
-    device: str
-    max_batch: int
-    """The most jobs worth giving to one `step`."""
-    notice: str
-    """Where the weights came from, and on what terms."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +23,10 @@ class Job:
 
     picture: Picture
     search: Search
-    follow: Sequence[TargetState] = ()
-    """Targets to look for, all opened under this `search`."""
-    open: Sequence[Box] = ()
-    """Targets to start on this frame. The boxes lie within it."""
+    track: Sequence[TargetState] = ()
+    """Targets to look for, each in the search that it was started in."""
+    initialize: Sequence[Box] = ()
+    """Targets to start on this frame, in this `search`. The boxes lie within it."""
     gap: float = 1.0
     """The time since the session's last applied frame, in its usual frame intervals."""
 
@@ -54,6 +38,13 @@ class TargetResult(NamedTuple):
     box: Box | None
     """Clipped to the frame, or `None` when the target is lost."""
     score: float
+
+
+class LastSeen(NamedTuple):
+    """A stored target's box on its last frame, and that frame's size if it is known."""
+
+    box: Box
+    size: tuple[int, int] | None = None
 
 
 class Tracker(Protocol):
@@ -77,19 +68,22 @@ class Tracker(Protocol):
         """
 
     def step(self, jobs: Sequence[Job]) -> list[list[TargetResult]]:
-        """For each job, a sighting per followed target and then one per opened box.
+        """For each job, a result for each tracked target and then for each new one.
 
-        One thread calls this at a time. It raises `EngineError` if the batch failed.
+        One thread calls this at a time. If it raises, no state has changed.
         """
 
     def is_stateless(self, search: Search) -> bool:
-        """Whether following leaves a state as it was, so one stream's frames may share a batch."""
+        """Whether tracking leaves a state as it was, so one stream's frames may share a batch."""
 
     def dump(self, state: TargetState) -> bytes:
-        """A state as versioned bytes, under 1 MB. Any thread may call this."""
+        """A state as versioned bytes, of about 1 MB at most. Any thread may call this."""
 
-    def load(self, data: bytes) -> TargetState:
-        """The state that `dump` wrote. Bytes that are not one raise `InvalidInputError`."""
+    def load(self, data: bytes, last_seen: LastSeen | None = None) -> TargetState:
+        """The state that `dump` wrote. Bytes that are not one raise `InvalidInputError`.
+
+        If other weights made it and it has no first view, it goes on from `last_seen`.
+        """
 
 
 def usual_search(tracker: Tracker, configured: Search) -> Search:

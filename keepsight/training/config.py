@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from keepsight.models.capsulerrt.architecture import Parts
-
 
 @dataclass(frozen=True)
 class TrainingConfig:
@@ -25,5 +23,5 @@ class TrainingConfig:
     device: str = "cpu"
     seed: int = 0
     notice: str = ""
-    up_to: Parts = "kdpmc"
-    """CapsuleRRT's last part."""
+    up_to: str | None = None
+    """The last of the model's parts to have, if not all."""

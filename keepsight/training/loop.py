@@ -13,37 +13,39 @@ import torch
 from keepsight.datasets.corpus import Corpus
 from keepsight.errors import InvalidInputError
 from keepsight.export.quantise import Ranges, measure_ranges
-from keepsight.models.capsulerrt.training.task import CapsuleTask
-from keepsight.models.tact.architecture import ARCHITECTURES
-from keepsight.models.tact.training.task import TactTask
+from keepsight.models.common.model import Definition
 from keepsight.training.config import TrainingConfig
 from keepsight.training.loader import Loader
+from keepsight.training.optimiser import restore
 from keepsight.training.replay import Pairs
-from keepsight.training.task import Task, total
+from keepsight.training.task import total
 from keepsight.training.trunk import FrozenTrunk
 
 log = logging.getLogger(__name__)
 
-_CHECKPOINT_FORMAT = 1
+_CHECKPOINT_FORMAT = 2
 
 
 class Run:
     """A training run, new or picked up from `config.out`."""
 
-    def __init__(self, config: TrainingConfig, training: Corpus, validation: Corpus) -> None:
+    def __init__(
+        self, definition: Definition, config: TrainingConfig, training: Corpus, validation: Corpus
+    ) -> None:
         self._config = config
         self._checkpoint = config.out / "checkpoint.pt"
         config.out.mkdir(parents=True, exist_ok=True)
         torch.manual_seed(config.seed)
         cv2.setNumThreads(1)
         saved = torch.load(self._checkpoint, "cpu") if self._checkpoint.exists() else None
-        if saved and (saved["format"], saved["model"]) != (_CHECKPOINT_FORMAT, config.model):
+        if saved and saved["format"] > _CHECKPOINT_FORMAT:
+            raise InvalidInputError(
+                f"{config.out} holds a run of a later release; upgrade keepsight"
+            )
+        if saved and saved["model"] != config.model:
             raise InvalidInputError(f"{config.out} holds a run of {saved['model']}; change --out")
-        task: Task = (
-            TactTask(config, resumed=bool(saved))
-            if config.model in ARCHITECTURES
-            else CapsuleTask(config)
-        )
+        source = definition.with_weights(config.weights) if config.weights else None
+        task = definition.task(config, source, resumed=bool(saved))
         self.task, self._loader = task, Loader(task, training, config.seed)
         self.step: int = saved["step"] if saved else 0
         if saved:
@@ -51,11 +53,11 @@ class Run:
                 raise InvalidInputError(f"{config.out} holds a run with other parts; change --out")
             task.checkpointed.load_state_dict(saved["network"])
             for optimiser, state in zip(task.optimisers, saved["optimisers"], strict=True):
-                optimiser.load_state_dict(state)
+                restore(optimiser, state)
         elif not config.weights:
             with torch.no_grad():
                 task.initialise(task.backbone(torch.cat(self._loader.views(24, stage=0))))
-        self._trunk = FrozenTrunk(task.network, task.trunk, self._calibrate())
+        self._trunk = FrozenTrunk(task.network, task.trunk, self._ranges())
         scenes = config.validation_scenes if validation.stills or validation.videos else 0
         self._validation = Loader(task, validation, seed=0).fixed_batches(self._trunk, scenes)
 
@@ -102,7 +104,8 @@ class Run:
         torch.save(state, partial := self._checkpoint.with_suffix(".partial"))
         partial.replace(self._checkpoint)
         path = config.out / f"{config.model}.safetensors"
-        self.task.write(path, self._calibrate() if self.step >= config.steps else None)
+        if self.step:
+            self.task.write(path, self._ranges() if self.step >= config.steps else None, self.step)
         return path
 
     def _learn(self, pairs: Pairs) -> None:
@@ -119,7 +122,7 @@ class Run:
             optimiser.step()
             optimiser.zero_grad()
 
-    def _calibrate(self) -> Ranges:
+    def _ranges(self) -> Ranges:
         task = self.task
         views = self._loader.views(12, stage=len(task.stages) // 2)
         return measure_ranges(task.network, task.backbone, views)

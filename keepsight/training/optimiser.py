@@ -60,6 +60,15 @@ def make_optimisers(network: nn.Module, rate: float) -> list[torch.optim.Optimiz
     return optimisers
 
 
+def restore(optimiser: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Load a checkpoint's state. Format 1 lacks TACT's `layer3`, which heads the last group."""
+    old, new = (state["param_groups"][-1]["params"] for state in (saved, optimiser.state_dict()))
+    moved = dict(zip(reversed(old), reversed(new), strict=False))
+    saved["state"] = {moved.get(index, index): value for index, value in saved["state"].items()}
+    old[:] = new
+    optimiser.load_state_dict(saved)
+
+
 def _orthogonalise(matrix: Tensor) -> Tensor:
     """Newton-Schulz steps that bring every singular value near 1."""
     if len(matrix) > matrix.shape[1]:

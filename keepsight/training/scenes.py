@@ -8,7 +8,7 @@ import numpy as np
 
 from keepsight.boxes import Box, Floats, Pixels
 from keepsight.datasets.corpus import Clip, Corpus, Thing, read_picture
-from keepsight.models.tact.architecture import CANVAS
+from keepsight.tracking.geometry import area
 from keepsight.training.augmentations import degrade, relight
 from keepsight.training.layers import (
     Layer,
@@ -38,14 +38,8 @@ class Stage:
     zoom_spread: float
     """The deviation of the log of an object's size, in each view."""
     most_pasted: int
-
-
-STAGES = (
-    Stage((224, 224), share=0.72, batch=8, sizes=(38, 84), zoom_spread=0.12, most_pasted=3),
-    Stage((288, 416), share=0.2, batch=6, sizes=(16, 150), zoom_spread=0.22, most_pasted=6),
-    Stage(CANVAS, share=0.08, batch=4, sizes=(14, 230), zoom_spread=0.25, most_pasted=9),
-)
-"""A zoomed window, a cheap stand-in for the full frame, and the full frame itself."""
+    is_window: bool = False
+    """Whether a video's target is zoomed to size, however little of the view its frame fills."""
 
 
 @dataclass(frozen=True)
@@ -116,8 +110,8 @@ class SceneMaker:
             view[:] = degrade(view, grey=grey, softness=softness * rng.uniform(0.9, 1.2), rng=rng)
         corners = np.array(boxes)
         clipped = corners.clip(0, np.tile(stage.canvas[::-1], 2) - 1)
-        inside = _area(clipped) / _area(corners).clip(1e-6)
-        sizes = np.sqrt(_area(corners))
+        inside = area(clipped) / area(corners).clip(1e-6)
+        sizes = np.sqrt(area(corners))
         seen = (sizes >= 0.6 * stage.sizes[0]).all(0, where=inside > 0)
         fitting = np.where(sizes.max(0) > 1.5 * stage.sizes[1], 0.15, 1)
         return Scene(views, clipped, inside * visible, np.array(worth) * seen * fitting)
@@ -127,7 +121,7 @@ class SceneMaker:
         folders = self._corpus.stills
         things = _pick(folders[rng.choice(len(folders), p=self._folder_shares)], rng)
         sizes = [
-            float(_area(np.array(t.label))) if isinstance(t.label, tuple) else 1 for t in things
+            float(area(np.array(t.label))) if isinstance(t.label, tuple) else 1 for t in things
         ]
         order = np.argsort(-(np.abs(sizes) ** 0.3) * rng.random(len(things)))
         return [things[index] for index in order[:6]]
@@ -162,10 +156,10 @@ def _draw_backdrop(
     for layer, view in zip(layers, views, strict=True):
         outline = layer.outlines[0]
         zoom = size / extent(outline)
-        if not filmed or stage is not STAGES[0]:
+        if not filmed or not stage.is_window:
             # Small objects must not leave most of the view empty.
             zoom = np.clip(zoom, (0.9 if filmed else 1.15) * covering, 4 * covering)
-        if filmed and stage is not STAGES[0]:
+        if filmed and not stage.is_window:
             zoom = min(zoom, stage.sizes[1] / extent(outline))
         # Where the object would be with the picture in the middle of the view.
         middle = canvas / 2 + zoom * (outline.mean(0) - np.array(layer.picture.shape[1::-1]) / 2)
@@ -224,7 +218,3 @@ def _pick(items: list[T], rng: np.random.Generator) -> T:
 
 def _log_uniform(span: tuple[float, float], rng: np.random.Generator) -> float:
     return float(np.exp(rng.uniform(*np.log(span))))
-
-
-def _area(corners: Floats) -> Floats:
-    return np.asarray((corners[..., 2:] - corners[..., :2]).prod(-1))

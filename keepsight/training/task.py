@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from keepsight.datasets.corpus import Corpus
 from keepsight.export.quantise import Ranges
+from keepsight.models.common.model import Model
 from keepsight.training.config import TrainingConfig
 from keepsight.training.replay import Pairs
 from keepsight.training.scenes import SceneMaker, Stage
@@ -25,8 +26,10 @@ class Task(ABC):
     checkpointed: nn.Module
     optimisers: list[torch.optim.Optimizer]
 
-    def __init__(self, config: TrainingConfig) -> None:
+    def __init__(self, config: TrainingConfig, source: Model | None) -> None:
         self.config = config
+        # Fine-tuned weights are still bound by the terms of those that they came from.
+        self.notice = f"{source.manifest.notice if source else ''} {config.notice}".strip()
 
     @abstractmethod
     def trunk(self, image: Tensor) -> list[Tensor]:
@@ -41,8 +44,8 @@ class Task(ABC):
         """The losses. Figures whose names end in `iou` are only reported."""
 
     @abstractmethod
-    def write(self, path: Path, ranges: Ranges | None) -> None:
-        """Write weights that can be served."""
+    def write(self, path: Path, ranges: Ranges | None, steps: int) -> None:
+        """Write weights that can be served: only the parts that have learned in `steps` steps."""
 
     def phase(self, step: int) -> range:
         """The steps over which the learning rate rises and falls once, `step` among them."""

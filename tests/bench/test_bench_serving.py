@@ -3,22 +3,37 @@ import os
 import subprocess
 import sys
 from contextlib import closing
+from functools import partial
+from types import SimpleNamespace
 
 import cv2
 import pytest
-from fakes import FakeTracker, running_server
+from fakes import Clock, FakeTracker, running_server
 
 from keepsight.benchmark import peers, serving
 from keepsight.benchmark.load import Load, LoadGenerator
 from keepsight.benchmark.plan import Plan
 from keepsight.benchmark.subject import Subject
+from keepsight.benchmark.timing import Lap, repeated
 from keepsight.errors import KeepsightError
 from keepsight.settings import Settings
 
 
+class CostlyTracker(FakeTracker):
+    """Each step moves `clock` on by `cost_s`."""
+
+    def __init__(self, clock, cost_s):
+        super().__init__()
+        self.clock, self.cost_s = clock, cost_s
+
+    def step(self, jobs):
+        self.clock.now += self.cost_s
+        return super().step(jobs)
+
+
 @pytest.fixture(scope="module")
 def subject():
-    return Subject(Settings(search="full"), FakeTracker(), FakeTracker)
+    return Subject(Settings(search="full"), None, FakeTracker(), FakeTracker)
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +56,7 @@ def test_the_frames_counted_are_those_that_the_server_tracked(generator, transpo
         lap = generator.run(address, Load(transport, "tiny", targets=8, streams=3, fps=50), 0.1)
         assert lap.frames == len(lap.latencies_s) == 3 * 5
         assert server.metric("frames_total") == 3 * (5 + 1)
-        assert len(server.tracker.last_jobs[0].follow) == 8
+        assert len(server.tracker.last_jobs[0].track) == 8
         assert server.metric("sessions") == 0
 
 
@@ -51,15 +66,33 @@ def test_a_refused_frame_is_an_error_and_not_a_fast_frame(generator, transport):
         generator.run(server.address if transport == "gRPC" else server.url, Load(transport), 0)
 
 
-def test_each_served_figure_has_its_baseline_and_stages(subject, rig):
+def test_each_served_figure_has_its_stages(subject, rig):
     table, stages = serving.served(subject, rig, Plan(seconds=0))
     one, several = table.rows
     assert (one["in_flight"], several["in_flight"]) == (1, 6)
-    assert one["speedup"] == one["fps"] / one["eager_fps"]
-    assert several["against_one"] == several["fps"] / one["fps"]
     for row in stages.rows:
         assert all(row[f"{stage}_ms"] > 0 for stage in ("decode", "queue", "infer", "reply"))
         assert row["batch"] == 1
+
+
+def test_served_figures_are_set_against_eager_and_against_one_in_flight(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(serving, "repeated", partial(repeated, clock=clock))
+    subject = Subject(
+        Settings(search="full"), None, FakeTracker(), lambda: CostlyTracker(clock, 0.125)
+    )
+    laps = {1: Lap(20, 0.5, [0.025] * 20), 6: Lap(60, 0.5, [0.05] * 60)}
+    rig = SimpleNamespace(
+        settings=Settings(max_session_queue=6),
+        run=lambda load, _: laps[load.in_flight],
+        stages=lambda _: {},
+    )
+    table, _ = serving.served(subject, rig, Plan(seconds=0))
+    columns = "fps", "p50_ms", "eager_fps", "eager_p50_ms", "speedup", "against_one"
+    assert [[row[name] for name in columns] for row in table.rows] == [
+        [40, 25, 8, 125, 5, 1],
+        [120, 50, 8, 125, 15, 3],
+    ]
 
 
 def test_the_sweep_covers_rest_every_size_and_eight_targets(subject, rig):
@@ -92,11 +125,28 @@ def test_csrt_and_auto_search_get_the_same_capped_frames(subject, require):
     require(hasattr(cv2, "TrackerCSRT"), "opencv-contrib")
     tracker = subject.ours
     before = tracker.prepared
-    [table] = peers.against_csrt(subject, Plan(frames=27))
+    table, _ = peers.against_csrt(subject, Plan(frames=27))
     sample, total = table.rows
     assert sample["frames"] == total["frames"] == tracker.prepared - before == 27
     assert tracker.last_jobs[0].search == "auto"
-    assert total["speedup"] == pytest.approx(total["fps"] / total["csrt_fps"])
+
+
+def test_csrt_and_auto_search_are_each_charged_their_own_time(monkeypatch):
+    clock = Clock()
+
+    def half_a_second(*_):
+        clock.now += 0.5
+        return False, None
+
+    csrt = SimpleNamespace(init=half_a_second, update=half_a_second)
+    monkeypatch.setattr(cv2, "TrackerCSRT", SimpleNamespace(create=lambda: csrt), raising=False)
+    monkeypatch.setattr(peers, "time", SimpleNamespace(perf_counter=clock))
+    subject = Subject(Settings(), None, CostlyTracker(clock, 0.125), FakeTracker)
+    table, scores = peers.against_csrt(subject, Plan(frames=27))
+    assert [(row["tracker"], row["fps"]) for row in scores.rows] == [("ours", 8), ("csrt", 2)]
+    assert scores.rows[1]["missed"] == pytest.approx(26 / 27)
+    columns = "frames", "fps", "csrt_fps", "speedup"
+    assert [[row[name] for name in columns] for row in table.rows] == [[27, 8, 2, 4]] * 2
 
 
 def bench(*arguments, without=(), folder=None):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keepsight.benchmark.load import Link, Load, drive
-from keepsight.benchmark.plan import SHARES, Part, Plan
+from keepsight.benchmark.plan import Part, Plan
 from keepsight.benchmark.serving import most_streams
 from keepsight.benchmark.timing import ROUNDS, Lap, Timing, race, repeated
 from keepsight.errors import FullError
@@ -41,10 +41,9 @@ def test_a_batch_counts_all_its_frames_and_no_time_still_times_a_call():
     assert timing.figures() == {"fps": 16, "p50_ms": 500, "p99_ms": 500}
 
 
-@given(st.sets(st.sampled_from(Part)).filter(SHARES.keys().__and__))
-def test_the_chosen_parts_share_all_the_time(parts):
-    plan = Plan(frozenset(parts), 60)
-    assert sum(map(plan.seconds_for, SHARES.keys() & parts)) == pytest.approx(60)
+def test_the_served_part_gets_twice_the_engines_time_and_a_fixed_part_takes_none():
+    plan = Plan(frozenset({Part.ENGINE, Part.SERVED, Part.STARTUP}), 60)
+    assert (plan.seconds_for(Part.ENGINE), plan.seconds_for(Part.SERVED)) == (20, 40)
 
 
 @given(st.integers(0, 300), st.integers(1, 256))

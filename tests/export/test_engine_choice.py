@@ -1,9 +1,11 @@
 import sys
 
+import pynvml
 import pytest
 import torch
+from following import run
 from gpu_stand_ins import stand_in_for_gpu
-from toy_model import ToyModel, probe_rows
+from toy_model import ToyModel, example_rows
 
 import keepsight.runtime
 from keepsight.errors import EngineError, InvalidInputError
@@ -20,7 +22,7 @@ def start(tmp_path):
     def start(model=None, **options):
         options = {"batch_sizes": (1,), "cache_dir": tmp_path, "gpu_jpeg": False, **options}
         engine, backend, precision = open_engine(model or ToyModel(), Settings(**options))
-        assert engine.run("features", probe_rows("features"), ["map"])[2]["map"].any()
+        assert run(engine, "features", example_rows("features"), ["map"])["map"][2].any()
         return backend.runtime, precision
 
     return start
@@ -150,15 +152,16 @@ PCI = "sys/bus/pci/devices/0000:01:00.0"
     ("files", "present"),
     [
         ({}, False),
-        ({"dev/nvidia3": ""}, True),
-        ({"dev/nvidiactl": ""}, False),
-        ({"usr/lib/wsl/lib/libcuda.so.1": ""}, True),
         ({f"{PCI}/vendor": "0x10de\n", f"{PCI}/class": "0x030200\n"}, True),
         ({f"{PCI}/vendor": "0x10de\n", f"{PCI}/class": "0x060400\n"}, False),
         ({f"{PCI}/vendor": "0x1002\n", f"{PCI}/class": "0x030000\n"}, False),
     ],
 )
-def test_a_gpu_is_noticed_with_or_without_its_driver(tmp_path, monkeypatch, files, present):
+def test_a_gpu_is_noticed_without_its_driver(tmp_path, monkeypatch, files, present):
+    def missing():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", missing)
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
@@ -166,3 +169,11 @@ def test_a_gpu_is_noticed_with_or_without_its_driver(tmp_path, monkeypatch, file
     assert gpu_present(tmp_path) == present
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert not gpu_present(tmp_path)
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_gpu_that_only_the_driver_knows_is_noticed(tmp_path, monkeypatch, count):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: count)
+    assert gpu_present(tmp_path) == bool(count)

@@ -1,16 +1,15 @@
 import hashlib
 import json
 import shutil
-from pathlib import Path
 
 import onnx
 import pytest
 from gpu_stand_ins import stand_in_for_gpu
 from toy_model import ToyModel
 
+from keepsight import sample
 from keepsight.errors import EngineError
 from keepsight.export import folder, verify
-from keepsight.models.common import examples
 from keepsight.settings import Settings
 
 
@@ -67,7 +66,7 @@ def test_what_the_host_cannot_do_is_said(tmp_path, tensorrt, monkeypatch):
 
 
 def test_int8_is_calibrated_on_a_folder_and_is_symmetric(tmp_path):
-    pictures = shutil.copytree(Path(examples.__file__).parent, tmp_path / "pictures")
+    pictures = shutil.copytree(sample.VIDEO.parent, tmp_path / "pictures")
     model = ToyModel(calibrated=False)
     manifest = export(tmp_path, model, runtime="cpu", precision="int8", calibration=pictures)
     graph = onnx.load(tmp_path / manifest["files"][0]["name"]).graph

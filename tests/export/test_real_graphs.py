@@ -14,7 +14,7 @@ from seeded import write_checkpoint
 from typer.testing import CliRunner
 
 from keepsight.cli import app
-from keepsight.export.exporter import Exporter, example_inputs
+from keepsight.export.exporter import Exporter
 from keepsight.models.registry import find_model
 
 DATA_DEPENDENT = {"NonZero", "NonMaxSuppression", "Loop", "If", "Scan", "Unique", "Compress"}
@@ -32,14 +32,18 @@ def assert_static(data, batch):
 
 
 @pytest.fixture(scope="module", params=["tact", "capsulerrt"])
-def spec(request):
+def model(request):
     if request.param == "capsulerrt":
         request.getfixturevalue("vgg")
-    return find_model(request.param).spec()
+    return request.param
 
 
-def test_a_bundled_model_exports_in_every_form(tmp_path, tensorrt, spec):
-    model = spec.network.architecture.name
+@pytest.fixture(scope="module")
+def spec(model):
+    return find_model(model).spec()
+
+
+def test_a_bundled_model_exports_in_every_form(tmp_path, tensorrt, model, spec):
     # Two rows, because a graph that assumes one row would still build at one.
     words = ["export", "--model", model, "--out", str(tmp_path), "--batch-size", "2"]
     result = CliRunner().invoke(app, words)
@@ -75,9 +79,9 @@ def test_no_graph_waits_for_the_device_or_copies_to_it(spec, half):
     placed = replace(spec, network=deepcopy(spec.network).to(gpu.device))
     for name, graph in spec.graphs.items():
         function = placed.bound(name, half=half)[1]
-        inputs = {key: rows.to(gpu.device) for key, rows in example_inputs(graph, 2).items()}
+        inputs = {key: rows.to(gpu.device) for key, rows in graph.batch(2).items()}
         outputs = {}
-        with gpu.lane("compute"), torch.no_grad():
+        with gpu.stream("compute"), torch.no_grad():
             gpu.capture(lambda: outputs.update(function(**inputs)))  # noqa: B023
         assert {(output.device, len(output)) for output in outputs.values()} == {(gpu.device, 2)}
 
@@ -85,5 +89,5 @@ def test_no_graph_waits_for_the_device_or_copies_to_it(spec, half):
 def test_the_gpu_runtimes_import_without_the_cpu_runtime_or_a_web_framework():
     absent = "openvino", "fastapi", "uvicorn", "av", "tensorrt", "tensorrt_rtx"
     code = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
-    code += "import keepsight.cli, keepsight.export.folder, keepsight.trackers"
+    code += "import keepsight.cli, keepsight.export.folder, keepsight.models.loading"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import threading
 import time
@@ -9,15 +10,14 @@ import torchvision.io
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from toy_model import CANVAS, ToyModel
+from toy_model import ToyModel
 
 from keepsight import frames
+from keepsight.errors import BadFrameError
 from keepsight.models.common import examples
 from keepsight.runtime import jpeg
-from keepsight.runtime.engine import Engine
 from keepsight.runtime.loading import open_engine
 from keepsight.settings import Settings
-from keepsight.tracking.geometry import whole_frame
 
 pytestmark = pytest.mark.filterwarnings("ignore:The image decoding:DeprecationWarning")
 
@@ -50,14 +50,11 @@ def assert_like_the_cpus(engine, frame, data):
 
 
 @pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:2", "4:2:0"])
-def test_a_plain_jpeg_decodes_and_crops_as_on_the_cpu(bare_engine, subsampling):
+def test_a_plain_jpeg_decodes_as_on_the_cpu(bare_engine, subsampling):
     data = saved(subsampling=subsampling)
     frame = jpeg.JpegDecoder(bare_engine.gpu)(data)
     assert_like_the_cpus(bare_engine, frame, data)
-    crop = whole_frame(321, 243, CANVAS)
-    found = bare_engine.download(bare_engine.crop(frame, crop))
-    expected = Engine.crop(bare_engine, bare_engine.download(frame), crop)
-    assert np.abs(found.astype(int) - expected).max() <= 1
+    assert frame.pixels.is_contiguous()
 
 
 @pytest.mark.parametrize(
@@ -90,11 +87,16 @@ def test_a_file_cut_short_and_given_its_end_mark_is_left_to_the_cpu(bare_engine,
 
 
 @given(st.dictionaries(st.integers(2, 620), st.integers(0, 255), max_size=4), st.integers(2, 900))
-def test_a_damaged_header_is_judged_without_an_error(changes, length):
+def test_a_damaged_header_is_plain_only_if_the_cpu_reads_the_same_size_from_it(changes, length):
     data = bytearray(saved())
+    scan = data.index(b"\xff\xda")
+    assert not jpeg.is_plain_jpeg(bytes(data[: min(length, scan)]) + b"\xff\xd9")
     for place, value in changes.items():
         data[place] = value
-    assert jpeg.is_plain_jpeg(bytes(data[:length]) + b"\xff\xd9") in (True, False)
+    if jpeg.is_plain_jpeg(bytes(data)):
+        with contextlib.suppress(BadFrameError):  # Its tables may be damaged still.
+            assert frames.decode(bytes(data)).shape[1::-1] == frames.plain_jpeg_size(bytes(data))
+        assert min(frames.plain_jpeg_size(bytes(data))) > 0
 
 
 @pytest.mark.parametrize("bad", [False, True])

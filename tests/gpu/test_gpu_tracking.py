@@ -63,12 +63,12 @@ def frames(sequence):
 def track(tracker, sequence, search, limit=None, prepare=None):
     """Boxes [frames, 4], with NaN rows where the target was lost."""
     pictures = map(prepare or tracker.prepare, islice(frames(sequence), limit))
-    [sightings] = tracker.step([Job(next(pictures), search, open=[Box(*sequence.truth[0])])])
-    boxes = [sightings[0].box]
+    [results] = tracker.step([Job(next(pictures), search, initialize=[Box(*sequence.truth[0])])])
+    boxes = [results[0].box]
     while batch := list(islice(pictures, 20 if tracker.is_stateless(search) else 1)):
-        jobs = [Job(picture, search, follow=[sightings[-1].state]) for picture in batch]
-        sightings = [sighting for [sighting] in tracker.step(jobs)]
-        boxes += [sighting.box or [np.nan] * 4 for sighting in sightings]
+        jobs = [Job(picture, search, track=[results[-1].state]) for picture in batch]
+        results = [result for [result] in tracker.step(jobs)]
+        boxes += [result.box or [np.nan] * 4 for result in results]
     return np.array(boxes)
 
 
@@ -104,9 +104,9 @@ def test_frames_decoded_on_the_gpu_track_as_pixels_do(tracker, clip):
 @pytest.mark.parametrize("search", ["full", "auto"])
 def test_a_state_survives_a_trip_through_the_host(tracker, clip, search):
     first, second = map(tracker.prepare, islice(frames(clip), 2))
-    [[opened]] = tracker.step([Job(first, search, open=[Box(*clip.truth[0])])])
+    [[opened]] = tracker.step([Job(first, search, initialize=[Box(*clip.truth[0])])])
     [[direct]], [[resumed]] = (
-        tracker.step([Job(second, search, follow=[state])])
+        tracker.step([Job(second, search, track=[state])])
         for state in (opened.state, tracker.load(tracker.dump(opened.state)))
     )
     assert resumed.box == pytest.approx(direct.box, abs=0.05)

@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from following import eager_engine, run
 from seeded import CASES, MODELS, picture, write_checkpoint
 
 from keepsight.boxes import Box
@@ -12,7 +13,6 @@ from keepsight.export.exporter import Exporter
 from keepsight.models.registry import find_model
 from keepsight.models.tact.architecture import CANVAS
 from keepsight.runtime.cpu import CpuEngine
-from keepsight.runtime.eager import EagerEngine
 
 GRAPHS = ("frame_features", "frame_enrol", "frame_match")
 every_case = pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def engines(tmp_path_factory):
     def engine(backbone, kind):
         source = exporter(backbone)
         if kind == "pytorch":
-            return EagerEngine({name: source.spec.bound(name)[1] for name in GRAPHS}, [3])
+            return eager_engine(source.spec, [3])
         return CpuEngine({(name, 1): source.onnx(name, 1, "fp32", for_cpu=True) for name in GRAPHS})
 
     return engine
@@ -42,20 +42,15 @@ def stages(engine, cases):
         padded = [
             np.pad(picture(case[key]), ((0, 0), (0, CANVAS[1] - 600), (0, 0))) for case in cases
         ]
-        return engine.run(
-            "frame_features", [{"image": each} for each in padded], ["query", "search"]
-        )
+        return run(engine, "frame_features", {"image": np.stack(padded)}, keep=["query", "search"])
 
-    boxes = [np.float32(Box(*case["box_xywh"]).corners) for case in cases]
-    rows = [{**each, "box": box} for each, box in zip(maps("query"), boxes, strict=True)]
-    states = engine.run("frame_enrol", rows, ["pyramid", "target"])
-    rows = [
-        {"search": m["search"], **state} for m, state in zip(maps("search"), states, strict=True)
-    ]
-    found = engine.run(
-        "frame_match", rows, ["scores", "boxes", "cell_log_odds", "context_boxes", "candidates"]
+    boxes = np.array([Box(*case["box_xywh"]).corners for case in cases])
+    states = run(engine, "frame_enrol", {**maps("query"), "box": boxes}, ["pyramid", "target"])
+    read = "scores", "boxes", "cell_log_odds", "context_boxes", "candidates"
+    found = states | run(
+        engine, "frame_match", {"search": maps("search")["search"], **states}, read
     )
-    return [{**state, **each} for state, each in zip(states, found, strict=True)]
+    return [{name: rows[row] for name, rows in found.items()} for row in range(len(cases))]
 
 
 def check(found, case):

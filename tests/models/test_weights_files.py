@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import save_file
-from seeded import write_checkpoint
+from seeded import seeded_state, write_checkpoint
 
 from keepsight.errors import InvalidInputError, WeightsError
 from keepsight.models.common.stored import save_network
@@ -30,6 +30,12 @@ def test_the_authors_file_loads_whatever_numbers_it_also_holds(authors):
     assert find_model("tact-18", authors).manifest.lost_below == 0.95
 
 
+def test_the_authors_tensors_saved_by_todays_pytorch_load_alike(authors, tmp_path):
+    torch.save({"model_state_dict": seeded_state("resnet18"), "loss": np.ones(2)}, tmp_path / "new")
+    old, new = (load("tact-18", path).state_dict() for path in (authors, tmp_path / "new"))
+    torch.testing.assert_close(old, new, atol=0, rtol=0)
+
+
 def test_saved_weights_load_unchanged(tmp_path):
     model = find_model("tact")
     network = model.spec().network
@@ -49,12 +55,17 @@ def test_the_bundled_weights_carry_int8_ranges_and_their_terms():
     assert "research" in manifest.notice
 
 
-def test_code_in_a_checkpoint_is_not_run(tmp_path):
+@pytest.mark.parametrize("zipped", [False, True])
+def test_code_in_a_checkpoint_is_not_run(tmp_path, zipped):
     class MakesAFolder:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    torch.save({"model_state_dict": MakesAFolder()}, tmp_path / "bad.tar")
+    torch.save(
+        {"model_state_dict": MakesAFolder()},
+        tmp_path / "bad.tar",
+        _use_new_zipfile_serialization=zipped,
+    )
     with pytest.raises(WeightsError, match="would run code"):
         load("tact-18", tmp_path / "bad.tar")
     assert not (tmp_path / "ran").exists()

@@ -10,8 +10,11 @@ import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import redis
 from fakes import (
@@ -31,9 +34,12 @@ from fakes import (
     scene,
     seen_in,
 )
+from following import answers, follow, start, tracker_on
 from rpc_helpers import opening, request, stream
 
 from keepsight import Client
+from keepsight.boxes import overlap
+from keepsight.models.registry import find_model
 from keepsight.server.process import ServerProcess
 from keepsight.settings import Settings
 
@@ -94,6 +100,33 @@ def store(require, tmp_path):
 def pair(store):
     with running_server(store=store.url) as first, running_server(store=store.url) as second:
         yield first, second
+
+
+@pytest.mark.parametrize(
+    ("name", "search"), [("tact", "auto"), ("tact", "full"), ("capsulerrt", "auto")]
+)
+def test_a_real_trackers_session_moves_between_workers_unchanged(
+    request, store, sample_clip, name, search
+):
+    tracker, (frames, truth) = request.getfixturevalue(name), sample_clip
+    expected = follow(tracker, start(tracker, frames[0], truth[0], search), frames[1:5], search)
+    serving = partial(running_server, {name: tracker}, store=store.url)
+    with serving() as first, serving() as second:
+        session = first.post(frames[0], box=box_text(truth[0]), search=search).json()["session"]
+        workers = zip([second, first] * 2, frames[1:], strict=False)
+        replies = [worker.post(frame, session=session).json() for worker, frame in workers]
+    assert seen_in(replies) == [[each] for each in answers(expected)]
+
+
+def test_a_worker_with_other_weights_takes_a_session_over(store, tact, sample_clip):
+    frames, truth = sample_clip
+    other = tracker_on(replace(find_model("tact"), identity="1" * 64, digest="2" * 64), tact.engine)
+    serving = partial(running_server, store=store.url)
+    with serving({"tact": tact}) as old, serving({"tact": other}) as new:
+        session = old.post(frames[0], box=box_text(truth[0])).json()["session"]
+        for number, worker in enumerate([old, old, new, new, old], 1):
+            [box] = boxes_of(worker.post(frames[number], session=session)).values()
+            assert overlap(np.array(box), truth[number]) > 0.7
 
 
 class Cluster:
@@ -297,14 +330,14 @@ def test_after_the_store_restarts_the_newest_copy_wins(pair, store):
         assert seen_in([stale.post(scene(4), session=session).json()]) == reference(range(5))[4:]
 
 
-def test_a_snapshot_is_tied_to_its_weights_and_its_version(store):
+def test_a_snapshot_is_tied_to_its_model_and_its_version(store):
     with running_server(store=store.url) as server:
         session, damaged = server.open(), server.open()
     newer = json.loads(store.field(damaged, "snapshot")) | {"version": 2}
     store.client.hset(f"keepsight:session:{damaged}", "snapshot", json.dumps(newer))
-    with running_server({"tact": FakeTracker(weights="1" * 64)}, store=store.url) as other:
+    with running_server({"other": FakeTracker("other")}, store=store.url) as other:
         response = other.post(scene(1), session=session)
-        assert response.status_code == 404 and "weights" in response.json()["detail"]
+        assert response.status_code == 404 and "does not serve" in response.json()["detail"]
     with running_server(store=store.url) as server:
         assert boxes_of(server.post(scene(1), session=session)) == {0: red_box(1)}
         response = server.post(scene(1), session=damaged)

@@ -33,11 +33,11 @@ ROOT = Path(__file__).parents[2]
 
 # The real command, with trackers that finish loading when a line comes on standard input.
 SERVE = """
-import sys, fakes, keepsight.trackers, keepsight.cli
+import sys, fakes, keepsight.models.loading, keepsight.cli
 def load(settings):
     sys.stdin.readline()
     return {"tact": fakes.FakeTracker(max_batch=1, step_s=0.05)}
-keepsight.trackers.load_trackers = load
+keepsight.models.loading.load_trackers = load
 keepsight.cli.main()
 """
 
@@ -96,8 +96,8 @@ def test_a_failed_engine_call_fails_its_own_batch_only(server):
 def test_output_that_is_not_finite_reaches_neither_client_nor_state():
     class Unstable(FakeTracker):
         def _follow(self, job, state):
-            sighting = super()._follow(job, state)
-            return sighting._replace(score=math.nan) if sighting.box == red_box(9) else sighting
+            result = super()._follow(job, state)
+            return result._replace(score=math.nan) if result.box == red_box(9) else result
 
     with running_server({"tact": Unstable()}) as server:
         unlucky, neighbour = server.open(), server.open()

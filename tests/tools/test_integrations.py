@@ -1,5 +1,6 @@
 import base64
 import json
+import lzma
 import os
 import runpy
 import socket
@@ -7,12 +8,17 @@ import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import yaml
 from fakes import blue_box, box_text, encoded, eventually, red_box, running_server, scene
+from following import follow, start
 from footage import true_box, write_pictures, write_video
 
+from keepsight.boxes import Box, overlap
+
 ROOT = Path(__file__).parents[2]
+RELEASED = ROOT / "tests/tracking/released"
 BOX = {"box": box_text(true_box(0))}
 
 
@@ -128,8 +134,8 @@ def corners(*boxes):
 
 
 def test_cvat_tracks_across_servers_from_its_own_states(server):
-    start = cvat_call(0, corners(red_box(0)), [])
-    reply = server.http.post("/cvat", json=start).json()
+    first = cvat_call(0, corners(red_box(0)), [])
+    reply = server.http.post("/cvat", json=first).json()
     assert reply["shapes"] == corners(red_box(0))
     with running_server() as restarted:
         # CVAT pads `shapes` with nulls. Older versions send the last shapes, and new tracks.
@@ -145,6 +151,37 @@ def test_cvat_tracks_across_servers_from_its_own_states(server):
     assert [state["lost"] for state in reply["states"]] == [True, True]
     reply = server.http.post("/cvat", json=cvat_call(4, [], reply["states"])).json()
     assert reply["shapes"] == corners(blue_box(4), red_box(4))
+
+
+@pytest.mark.parametrize("name", ["tact", "capsulerrt"])
+def test_cvat_with_a_real_tracker_gives_what_a_session_does(request, sample_clip, name):
+    tracker, (frames, truth) = request.getfixturevalue(name), sample_clip
+    expected = follow(tracker, start(tracker, frames[0], truth[0]), frames[1:4])
+    with running_server({name: tracker}) as server:
+        reply = call_cvat(server, frames[0], corners(Box(*truth[0])), [])
+        for frame, wanted in zip(frames[1:], expected, strict=False):
+            reply = call_cvat(server, frame, [None], reply["states"])
+            assert reply["shapes"] == [pytest.approx(wanted.box.corners, abs=1e-3)]
+
+
+def test_cvat_states_of_both_searches_and_of_a_release_share_a_call(tact, sample_clip):
+    (frames, truth), states = sample_clip, []
+    for search in ("auto", "full"):
+        with running_server({"tact": tact}, search=search) as server:
+            states += call_cvat(server, frames[19], corners(Box(*truth[19])), [])["states"]
+    released = json.loads(lzma.decompress((RELEASED / "0.1.0-tact-full.xz").read_bytes()))
+    target = base64.b64encode(base64.urlsafe_b64decode(released["targets"]["0"])).decode()
+    with running_server({"tact": tact}) as server:
+        reply = call_cvat(server, frames[20], None, [*states, states[1] | {"target": target}])
+    assert [state["search"] for state in reply["states"]] == ["auto", "full", "full"]
+    found = np.array([Box.from_corners(*shape) for shape in reply["shapes"]])
+    assert overlap(found, truth[20]).min() > 0.7
+
+
+def call_cvat(server, frame, shapes, states):
+    response = server.http.post("/cvat", json=cvat_call(0, shapes, states, frame))
+    assert response.status_code == 200, response.text
+    return response.json()
 
 
 def test_cvat_states_and_shapes_are_checked(server):

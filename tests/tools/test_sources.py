@@ -12,7 +12,7 @@ from footage import box_in, picture, true_box, write_pictures, write_video
 from keepsight.boxes import Box
 from keepsight.errors import BadFrameError, InvalidInputError
 from keepsight.media.annotated import VideoWriter
-from keepsight.media.sources import Frame, open_source
+from keepsight.media.sources import SourceFrame, open_source
 from keepsight.results import Result, Target
 
 
@@ -48,7 +48,7 @@ def test_a_stream_with_no_clock_gets_rising_times(tmp_path):
 
 
 def test_a_folder_is_read_in_natural_order(tmp_path):
-    write_pictures(tmp_path, 12, "Frame{}.PNG")
+    write_pictures(tmp_path, 12, "SourceFrame{}.PNG")
     (tmp_path / "._Frame1.PNG").write_bytes(b"macOS leaves these")
     (tmp_path / "notes.txt").write_text("and people these")
     assert boxes_of(frames_of(tmp_path)) == [true_box(n) for n in range(12)]
@@ -153,7 +153,7 @@ def test_the_annotated_video_suits_browsers_and_keeps_times_and_colours(tmp_path
     writer = VideoWriter(tmp_path / "out.mp4", 25)
     for number, time_s in enumerate(times):
         target = Target(0, 0.9, Box(80, 40, 40, 30) if number < 3 else None)
-        writer.write(Frame(pixels, number, time_s), Result("", number, 161, 97, (target,)))
+        writer.write(SourceFrame(pixels, number, time_s), Result("", number, 161, 97, (target,)))
     writer.close()
 
     data = (tmp_path / "out.mp4").read_bytes()

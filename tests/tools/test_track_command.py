@@ -133,7 +133,8 @@ def test_the_demo_leaves_a_video_of_the_sample(keepsight):
 
 def test_the_demo_opens_the_page_in_a_browser():
     first = (
-        "import fakes, webbrowser, keepsight.trackers as t; t.load_trackers = fakes.load_fake;"
+        "import fakes, webbrowser, keepsight.models.loading as t;"
+        "t.load_trackers = fakes.load_fake;"
         "webbrowser.open = lambda url: print('opened', url, flush=True)"
     )
     with command("demo", "--http-port", 0, "--grpc-port", 0, first=first) as process:

@@ -18,16 +18,19 @@ from keepsight.datasets.corpus import load_corpus
 from keepsight.errors import InvalidInputError
 from keepsight.models.capsulerrt.training.episodes import STAGE
 from keepsight.models.capsulerrt.training.task import CapsuleTask
-from keepsight.models.registry import BUNDLED, find_model
+from keepsight.models.common.weights import read_manifest
+from keepsight.models.registry import BUNDLED, DEFINITIONS, find_model
+from keepsight.models.tact.network import Tact
 from keepsight.models.tact.training.losses import measure
 from keepsight.models.tact.training.start import start_as_matched_filter
-from keepsight.models.tact.training.task import TactTask
+from keepsight.models.tact.training.task import STAGES, TactTask
 from keepsight.training import loop, score
 from keepsight.training.config import TrainingConfig
 from keepsight.training.layers import Layer, draw
 from keepsight.training.loader import Loader
+from keepsight.training.optimiser import make_optimisers, restore
 from keepsight.training.replay import Pairs
-from keepsight.training.scenes import STAGES, SceneMaker
+from keepsight.training.scenes import SceneMaker
 from keepsight.training.task import total
 
 VOC = """<annotation><size><width>600</width><height>400</height></size><object><name>cup</name>
@@ -107,7 +110,9 @@ def test_the_heads_learn_and_the_trunk_stays_frozen(tmp_path, name):
     weights = BUNDLED / "tact.safetensors"
     if name != "tact":
         weights = write_checkpoint("resnet18", tmp_path / "r18.tar")
-    task = TactTask(TrainingConfig(tmp_path, name, weights, rate=1e-3), resumed=False)
+    task = DEFINITIONS[name].task(
+        TrainingConfig(tmp_path, name, rate=1e-3), find_model(name, weights), resumed=False
+    )
     network = task.network
     images = np.stack([cv2.resize(picture(n), (128, 128)) for n in ("coffee.png", "rocket.png")])
     levels = network.backbone.trunk(torch.from_numpy(images))
@@ -159,7 +164,7 @@ def test_an_interrupted_run_carries_on_and_leaves_servable_weights(
     assert "step 4 of 4, held-out pairs" in caplog.text
     trained = find_model("tact", tmp_path / "tact.safetensors")
     assert trained.manifest.ranges
-    assert trained.manifest.notice == "Mine."
+    assert trained.manifest.notice == f"{find_model('tact').manifest.notice} Mine."
     before, after = (each.spec().network.proposer for each in (find_model("tact"), trained))
     assert not torch.equal(before.reduce.weight, after.reduce.weight)
 
@@ -170,7 +175,7 @@ def test_capsulerrt_trains_through_its_phases_and_then_adds_only_what_is_missing
 ):
     corpus = load_corpus([data / "stills"], [data / "videos"])[0]
     loader = Loader(
-        CapsuleTask(TrainingConfig(tmp_path, "capsulerrt", up_to="filter")), corpus, seed=0
+        CapsuleTask(TrainingConfig(tmp_path, "capsulerrt", up_to="filter"), None), corpus, seed=0
     )
     scenes = [loader[number][1] for number in range(8)]
     assert {len(scene.worth) == 1 for scene in scenes} == {True, False}, "filmed and made up"
@@ -182,16 +187,25 @@ def test_capsulerrt_trains_through_its_phases_and_then_adds_only_what_is_missing
     monkeypatch.setattr(loop, "FrozenTrunk", lambda _, trunk, __: trunk)
     monkeypatch.setattr(CapsuleTask, "stages", [replace(STAGE, batch=2)])
 
+    written = []
+
     def train(name, **options):
         config = TrainingConfig(tmp_path / name, "capsulerrt", replay_scenes=10, **options)
-        run = loop.Run(replace(config, validation_scenes=0), corpus, corpus)
+        run = loop.Run(
+            DEFINITIONS["capsulerrt"], replace(config, validation_scenes=0), corpus, corpus
+        )
         before = deepcopy(run.task.checkpointed.state_dict())
-        path, after = run.train(), run.task.checkpointed.state_dict()
+        written[:] = []
+        path, after = (
+            run.train(lambda _: written.append(read_manifest(run.save()).parts)),
+            run.task.checkpointed.state_dict(),
+        )
         return path, {key for key in before if torch.equal(before[key], after[key])}
 
     wide, untouched = train("wide", steps=4, up_to="prior")
     assert not untouched
-    assert find_model("capsulerrt", wide).architecture.parts == "prior"
+    assert written == ["filter", "filter", "prior", "prior"], "no file holds an untrained part"
+    assert find_model("capsulerrt", wide).manifest.parts == "prior"
     short, untouched = train("short", steps=2, weights=wide)
     assert untouched >= {"0.fusion.fine.weight", "0.aligner.mix.weight", "1.reduce.weight"}
     assert not any(key.startswith("0.head") for key in untouched)
@@ -202,6 +216,23 @@ def test_capsulerrt_trains_through_its_phases_and_then_adds_only_what_is_missing
         train("wide", up_to="s-caps")
     with pytest.raises(InvalidInputError, match="--up-to cannot be earlier"):
         train("less", weights=short, up_to="prior")
+
+
+@pytest.mark.parametrize("name", ["tact", "tact-18"])
+def test_a_checkpoint_from_before_layer3_learned_keeps_its_momentum(name):
+    network = Tact(DEFINITIONS[name].architecture)
+    network.backbone.requires_grad_(False).layer4.requires_grad_(True)
+    _, old = make_optimisers(network, 1e-3)
+    for weight in network.parameters():
+        weight.grad = torch.randn_like(weight)
+    old.step()
+    network.backbone.layer3.requires_grad_(True)
+    _, new = make_optimisers(network, 1e-3)
+    restore(new, deepcopy(old.state_dict()))
+    assert new.state.keys() == old.state.keys()
+    assert all(torch.equal(new.state[w]["exp_avg"], old.state[w]["exp_avg"]) for w in old.state)
+    new.step()
+    assert network.backbone.layer3[0].conv1.weight in new.state
 
 
 def test_calibration_recovers_a_known_rule():
@@ -220,3 +251,5 @@ def test_calibrate_writes_the_same_weights_with_a_new_score(tmp_path):
     old, new = find_model("tact").manifest, find_model("tact", out).manifest
     assert 0 < new.calibration.slope != old.calibration.slope
     assert new.ranges == old.ranges
+    assert find_model("tact", out).identity == find_model("tact").identity
+    assert new.earlier_files[-1] == find_model("tact").digest

@@ -1,9 +1,11 @@
 """CapsuleRRT's sizes, and the rows of its ablation. Imports no torch."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import NamedTuple
 
-VGG = "timm/vgg16.tv_in1k"
+from keepsight.models.common.model import HubWeights
+
+VGG = HubWeights("timm/vgg16.tv_in1k", "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f")
 
 AREA = (192, 192)
 """Height and width of the search area."""
@@ -33,20 +35,41 @@ VIEWS = (
 )
 """The first frame is also learned mirrored, and turned and zoomed each way, about its middle."""
 
-Parts = Literal["filter", "s-caps", "t-caps", "prior", "kdpmc"]
-"""The last part that a network has. Each includes those before it."""
+PARTS = "filter", "s-caps", "t-caps", "prior", "kdpmc"
+"""What a network's last part can be. Each includes those before it."""
+
+
+class Thresholds(NamedTuple):
+    """How high the response must peak to move the box, to keep the area, and so on."""
+
+    move: float
+    keep: float
+    stay: float
+    """To look nowhere else."""
+    jump: float
+    """To move to another part of the frame."""
+    sure: float
+    """To resize the box at the full rate."""
+    far: float
+    """The share of its height that a peak counts for, however far it is from the last box."""
+    reach: float
+    """In target sizes: within this of the last box, a peak counts nearly in full."""
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """The whole tracker, or a row of its ablation."""
+    """The whole network, or a row of its ablation. All have the same graphs and the same search."""
 
-    parts: Parts = "kdpmc"
-    name = "capsulerrt"
+    parts: str = PARTS[-1]
 
-    def has(self, part: Parts) -> bool:
+    @classmethod
+    def up_to(cls, part: str | None) -> "Architecture":
+        """The one that ends with `part`, or else the whole."""
+        return cls(part or PARTS[-1])
+
+    def has(self, part: str) -> bool:
         """Whether the network includes `part`."""
-        return get_args(Parts).index(part) <= get_args(Parts).index(self.parts)
+        return PARTS.index(part) <= PARTS.index(self.parts)
 
     @property
     def pose_rows(self) -> int:
@@ -54,6 +77,8 @@ class Architecture:
         return 2 if self.has("kdpmc") else 4
 
     @property
-    def memory(self) -> tuple[str, ...]:
-        """What the capsules keep of a target, by its name in the state and in the graphs."""
-        return ("clip",) * self.has("t-caps") + ("prior",) * self.has("prior")
+    def thresholds(self) -> Thresholds:
+        """Target and distractor peak at 0.7 and 0.45 in the decoder; in the filter, 0.5 and 0.2."""
+        if self.has("s-caps"):
+            return Thresholds(move=0.1, keep=0.3, stay=0.5, jump=0.6, sure=0.6, far=0.5, reach=0.55)
+        return Thresholds(move=0.1, keep=0.2, stay=0.2, jump=0.35, sure=0.4, far=0.4, reach=0.9)

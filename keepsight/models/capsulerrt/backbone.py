@@ -1,9 +1,10 @@
 """VGG-16's conv4 and conv5, frozen."""
 
 import logging
-from itertools import pairwise
+from typing import Any
 
-from huggingface_hub import hf_hub_download
+import timm
+import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
@@ -13,33 +14,29 @@ from keepsight.models.common.layers import Standardise
 
 log = logging.getLogger(__name__)
 
-_BLOCKS = ((3, 64, 64), (64, 128, 128), (128, 256, 256, 256), (256, 512, 512, 512), (512,) * 4)
 _CONV4_END = 23
 
 
 class Vgg(nn.Module):
-    """RGB uint8 [B, H, W, 3] to conv5_3's and conv4_3's maps. Layers have torchvision's numbers."""
+    """RGB uint8 [B, H, W, 3] to conv5_3's and conv4_3's maps."""
 
     def __init__(self) -> None:
         super().__init__()
         self.standardise = Standardise()
-        layers: list[nn.Module] = []
-        for widths in _BLOCKS:
-            for before, after in pairwise(widths):
-                layers += [nn.Conv2d(before, after, 3, padding=1), nn.ReLU()]
-            layers.append(nn.MaxPool2d(2))
-        self.features = nn.Sequential(*layers[:-1]).requires_grad_(False)
+        with torch.device("meta"):  # Its classifier, which is dropped, would take 500 MB.
+            whole: Any = timm.create_model("vgg16")
+        self.features = whole.features[:-1].to_empty(device="cpu").requires_grad_(False)
 
     def load_imagenet(self) -> None:
         """Take the hub's weights, which are downloaded on first use."""
-        log.info("reading %s; its first use downloads 553 MB", VGG)
+        log.info("reading %s; its first use downloads 553 MB", VGG.repository)
         try:
-            path = hf_hub_download(VGG, "model.safetensors")
+            path = VGG.download()
         except Exception as error:
             # The hub's client lets through whatever its HTTP library raises.
             raise WeightsError(
-                f"capsulerrt needs {VGG} from the Hugging Face hub, which failed: {error} "
-                "For an offline host, see `keepsight fetch --model capsulerrt`"
+                f"capsulerrt needs {VGG.repository} from the Hugging Face hub, which failed: "
+                f"{error} For an offline host, see `keepsight fetch --model capsulerrt`"
             ) from error
         with safe_open(path, "pt") as file:
             self.load_state_dict({name: file.get_tensor(name) for name in self.state_dict()})

@@ -12,6 +12,7 @@ from keepsight.models.capsulerrt.architecture import (
     FILTER_CHANNELS,
     FILTER_SAMPLES,
     FILTER_TAPS,
+    ROUTED_TYPES,
     VIEWS,
 )
 from keepsight.models.capsulerrt.network import (
@@ -24,6 +25,8 @@ from keepsight.models.capsulerrt.network import (
 )
 from keepsight.models.common import examples, online_filter
 from keepsight.models.common.spec import ExportSpec, Graph, Tensors
+
+_PEAK_RADIUS = 16
 
 
 def extract(network: CapsuleRrt, image: Tensor) -> Tensors:
@@ -57,43 +60,59 @@ def adapt(
     return {"next_kernel": online_filter.fit(kernel, samples, in_cells(boxes), weights)}
 
 
-def enrol(
-    network: CapsuleRrt,
-    features: Tensor,
-    box: Tensor,
-    frame: Tensor | None = None,
-    kernel: Tensor | None = None,
+def initialize(
+    network: CapsuleRrt, features: Tensor, box: Tensor, frame: Tensor, kernel: Tensor
 ) -> Tensors:
     """What else a target keeps of its first frame, once its filter has been fitted."""
-    known = {"patch": network.patch(features, box)}
-    if frame is not None:
-        clip = frame.repeat(1, CLIP[0] // 3, 1, 1)
-        known["clip"] = clip.to(torch.uint8)
-        if kernel is not None and (head := network.head):
-            filtered = online_filter.respond(kernel, sample(features))
-            routed = head.route(head.primary(features, filtered, clip), None)
-            known["prior"] = head.summarise(routed, on_target(box, features))
-    return known
+    clip = frame.repeat(1, CLIP[0] // 3, 1, 1)
+    prior = kernel.new_zeros(len(box), sum(ROUTED_TYPES), 4 * network.architecture.pose_rows)
+    if head := network.head:
+        filtered = online_filter.respond(kernel, sample(features))
+        routed = head.route(head.primary(features, filtered, clip), None)
+        prior = head.summarise(routed, on_target(box, features))
+    return {"patch": network.patch(features, box), "clip": clip.to(torch.uint8), "prior": prior}
 
 
 def locate(
     network: CapsuleRrt,
     features: Tensor,
     kernel: Tensor,
-    frame: Tensor | None = None,
-    clip: Tensor | None = None,
-    prior: Tensor | None = None,
+    frame: Tensor,
+    clip: Tensor,
+    prior: Tensor,
 ) -> Tensors:
     """The response at every pixel of a search area, and T-Caps' buffer with that area in it."""
     filtered = online_filter.respond(kernel, sample(features))
-    found = {"response": enlarged(filtered)}
-    if frame is not None and clip is not None:
-        clip = torch.cat([clip.float()[:, 3:], frame], 1)
-        found["next_clip"] = clip.to(torch.uint8)
+    response, clip = enlarged(filtered), torch.cat([clip.float()[:, 3:], frame], 1)
     if head := network.head:
         regression = head.route(head.primary(features, filtered, clip), prior)[-1]
-        found["response"] = found["response"] + head.decoder(regression, filtered)
-    return found
+        response = response + head.decoder(regression, filtered)
+    return {"response": response, "next_clip": clip.to(torch.uint8)}
+
+
+def peak(
+    network: CapsuleRrt, response: Tensor, drawn: Tensor, expected: Tensor, focus: Tensor
+) -> Tensors:
+    """Where the response peaks within the corners `drawn`, and how high.
+
+    Places are favoured within about 1 / `focus` [B, 1] pixels of the place `expected`.
+    """
+
+    def outer(both: Tensor) -> Tensor:
+        return both[:, 1, :, None] * both[:, 0, None]
+
+    far = network.architecture.thresholds.far
+    pixels = torch.arange(AREA[0], device=response.device) + 0.5
+    inside = ((pixels > drawn[:, :2, None]) & (pixels < drawn[:, 2:, None])).float()
+    nearness = outer((-0.5 * ((pixels - expected[..., None]) * focus[..., None]).square()).exp())
+    favoured = (response * (far + (1 - far) * nearness)).masked_fill(outer(inside) == 0, -1e4)
+    best = torch.stack([favoured.amax(1), favoured.amax(2)], 1).argmax(2, keepdim=True)
+    near = outer(inside * ((pixels - 0.5 - best).abs() <= _PEAK_RADIUS))
+    # The middle of the peak's top is steadier than its highest pixel.
+    height = response.masked_fill(near == 0, -1e4).amax((1, 2), keepdim=True)
+    top = ((response - height + 0.5 * height.abs()).relu() + 1e-9) * near
+    sums = torch.stack([top.sum(1), top.sum(2)], 1)
+    return {"middle": (sums * pixels).sum(2) / sums.sum(2), "height": height[:, 0]}
 
 
 def measure(
@@ -107,22 +126,22 @@ def measure(
 
 def spec(network: CapsuleRrt) -> ExportSpec:
     """The graphs that serve `network`."""
-    graph = partial(Graph.of, known=cache(partial(_probe, network)))
-    memory = network.architecture.memory
+    graph = partial(Graph.of, known=cache(partial(_examples, network)))
     graphs = {
         "extract": graph(extract, low_precision=True),
         "augment": graph(augment),
         "remember": graph(remember),
         "adapt": graph(adapt),
-        "enrol": graph(enrol, also=("frame", "kernel")[: len(memory)]),
-        "locate": graph(locate, also=("frame", *memory) if memory else ()),
+        "enrol": graph(initialize),
+        "locate": graph(locate),
+        "peak": graph(peak),
         "measure": graph(measure),
     }
     return ExportSpec(network, graphs, network.vgg)
 
 
 @torch.no_grad()
-def _probe(network: CapsuleRrt) -> Tensors:
+def _examples(network: CapsuleRrt) -> Tensors:
     """Every input that a graph takes, as a real run would give it."""
     image, box = examples.pictures(AREA)
     seen = extract(network, image)
@@ -134,8 +153,10 @@ def _probe(network: CapsuleRrt) -> Tensors:
     }
     blank = torch.zeros(len(box), FILTER_TAPS, FILTER_CHANNELS)
     kernel = adapt(network, blank, **kept)["next_kernel"]
-    guided = kernel if network.architecture.has("prior") else None
-    known = {**seen, **kept, **enrol(network, box=box, kernel=guided, **seen)}
+    known = {**seen, **kept, **initialize(network, box=box, kernel=kernel, **seen)}
+    known["response"] = enlarged(online_filter.respond(kernel, sample(seen["features"])))
+    known["drawn"] = torch.tensor([4.0, 10, 190, 180]).repeat(len(box), 1)
+    known |= {"expected": box[:, :2], "focus": torch.full((len(box), 1), 0.03)}
     known |= {"image": image, "box": box, "kernel": kernel, "slot": first.roll(1, 1)}
     # With the target marked in a second area too, the filter has something left to learn.
     known["weights"] = (first + known["slot"]) / 2

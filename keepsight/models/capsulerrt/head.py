@@ -1,5 +1,7 @@
 """S-Caps, T-Caps, STCaps learning and the decoder (sections 3.1 to 3.3)."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -76,7 +78,7 @@ class Head(nn.Module):
         self.layers = nn.ModuleList(map(ConvCaps, below, ROUTED_TYPES))
         self.temporal = TemporalCaps(rows) if architecture.has("t-caps") else None
 
-    def primary(self, features: Tensor, filtered: Tensor, clip: Tensor | None) -> Capsules:
+    def primary(self, features: Tensor, filtered: Tensor, clip: Tensor) -> Capsules:
         """STCaps. One channel of the reduction is the target's own filter."""
         reduced = torch.cat([self.reduce(features), _FILTER_GAIN * filtered], 1)
         spatial: Capsules = self.spatial(reduced)
@@ -87,7 +89,9 @@ class Head(nn.Module):
 
     def route(self, capsules: Capsules, prior: Tensor | None) -> list[Capsules]:
         """What ConvCaps1, ConvCaps2 and RegCaps make of STCaps. `prior` is from `summarise`."""
-        priors = [None] * len(self.layers) if prior is None else prior.split([*ROUTED_TYPES], 1)
+        priors: Sequence[Tensor | None] = [None] * len(self.layers)
+        if prior is not None and self.architecture.has("prior"):
+            priors = prior.split([*ROUTED_TYPES], 1)
         routed: list[Capsules] = []
         for layer, its_prior in zip(self.layers, priors, strict=True):
             routed.append(layer(capsules, its_prior))

@@ -3,8 +3,6 @@
 Boxes are `x0, y0, x1, y1` in pixels of the search area.
 """
 
-from pathlib import Path
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -15,6 +13,7 @@ from keepsight.models.capsulerrt.head import Head
 from keepsight.models.common import online_filter
 from keepsight.models.common.aligner import PATCH_MARGIN, Aligner, grow
 from keepsight.models.common.layers import Projection
+from keepsight.models.common.model import Model
 from keepsight.models.common.sizes import PATCH
 from keepsight.models.common.stored import load_tensors
 
@@ -43,10 +42,10 @@ class CapsuleRrt(nn.Module):
         return self.aligner.roi_align(features, boxes, PATCH, STRIDE)[:, 0]
 
 
-def load_network(architecture: Architecture, path: Path) -> CapsuleRrt:
-    """The network with the weights in `path`, on the hub's VGG-16."""
-    network = CapsuleRrt(architecture).requires_grad_(False)
-    load_tensors(network.learned, path, architecture.name)
+def load_network(model: Model) -> CapsuleRrt:
+    """The network with the model's weights, on the hub's VGG-16."""
+    network = CapsuleRrt(Architecture.up_to(model.manifest.parts)).requires_grad_(False)
+    load_tensors(network.learned, model.weights, model.name)
     network.vgg.load_imagenet()
     return network
 

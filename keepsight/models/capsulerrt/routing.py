@@ -93,7 +93,7 @@ def _assign(logits: Tensor, squares: Tensor, variance: Tensor) -> Tensor:
 def _guidance(poses: Tensor, prior: Tensor) -> Tensor:
     """Equations 2 and 3: c [B, I, J, N], for poses [B, I, P, N].
 
-    As printed, it favours capsules unlike the prior. That measured better than the other sign.
+    As printed, it favours capsules unlike the prior.
     """
 
     def unit(vectors: Tensor) -> Tensor:

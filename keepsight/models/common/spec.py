@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from inspect import signature
 
+import torch
 from torch import Tensor, nn
 
 Tensors = Mapping[str, Tensor]
@@ -35,18 +36,24 @@ class Graph:
         *,
         low_precision: bool = False,
         choices: tuple[str, ...] = (),
-        also: tuple[str, ...] = (),
     ) -> "Graph":
-        """The graph whose inputs are the function's required parameters, and those in `also`.
+        """The graph whose inputs are the function's required parameters.
 
         Their examples are taken from `known`.
         """
         _, *parameters = signature(function).parameters.values()
-        inputs = [each.name for each in parameters if each.default is each.empty] + [*also]
+        inputs = [each.name for each in parameters if each.default is each.empty]
         chosen = tuple(each.name for each in parameters if each.name in choices)
         return cls(
             function, lambda: {name: known()[name] for name in inputs}, low_precision, chosen
         )
+
+    def batch(self, size: int) -> Tensors:
+        """The examples, repeated or cut to that many rows."""
+        return {
+            name: rows[torch.arange(size) % len(rows)].contiguous()
+            for name, rows in self.examples().items()
+        }
 
 
 @dataclass(frozen=True)

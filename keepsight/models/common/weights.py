@@ -1,5 +1,6 @@
 """keepsight's weights files: safetensors, with a versioned manifest. Imports no torch."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,6 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
 from keepsight.errors import WeightsError
-from keepsight.models.capsulerrt.architecture import Parts
 
 FORMAT = 1
 _KEY = "keepsight"
@@ -36,8 +36,10 @@ class Manifest(BaseModel, frozen=True):
     """Without one, `auto` search scores as full-frame search does, by the second stage alone."""
     ranges: Mapping[str, tuple[float, float]] | None = None
     """Activation ranges for int8, by module name."""
-    parts: Parts | None = None
-    """CapsuleRRT's last part."""
+    parts: str | None = None
+    """The last part that the network has, for a model that `train --up-to` applies to."""
+    earlier_files: tuple[str, ...] = ()
+    """The SHA-256 of files with the same tensors. States of formats 1 and 2 name a file."""
     notice: str = ""
     """Where the weights came from, and on what terms. `/models` shows it."""
 
@@ -71,6 +73,14 @@ def read_manifest(path: Path) -> Manifest:
 def read_tensors(path: Path) -> dict[str, NDArray[Any]]:
     """The tensors of a file whose manifest has been read."""
     return load_file(path)
+
+
+def tensors_digest(path: Path) -> str:
+    """The SHA-256 of a file's tensors, whatever its manifest says."""
+    digest = hashlib.sha256()
+    for name, array in sorted(read_tensors(path).items()):
+        digest.update(f"{name} {array.dtype.name} {array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()
 
 
 def write_weights(path: Path, tensors: dict[str, NDArray[Any]], manifest: Manifest) -> None:

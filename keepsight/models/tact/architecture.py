@@ -2,17 +2,21 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from keepsight.models.common.sizes import PATCH
+from keepsight.tracking.targets import Kind
+
 CANVAS = (400, 666)
 """Height and width of the picture that full-frame search looks at."""
 
 WINDOW = (192, 192)
 """The same for the zoomed window that `auto` search follows a target in."""
 
-GLIMPSE, GLIMPSE_MARGIN = (44, 44), 6
-"""The same for the small picture that it coasts on, and how much of each side is not the box."""
-
 CELL = 16
 """Pixels per cell of the proposal map."""
+
+WINDOW_CELLS = (WINDOW[0] // CELL, WINDOW[1] // CELL)
 
 PYRAMID = (5, 9, 3)
 """Sides of the query's pooled levels, in the order that the authors' checkpoints expect."""
@@ -47,6 +51,21 @@ class Architecture:
     def stride(self) -> int:
         """Pixels per cell of the query and search maps."""
         return CELL // 2 if self.fine else CELL
+
+    @property
+    def pyramid(self) -> Kind:
+        """Of a target's TridentAlign pyramid."""
+        return np.float32, (self.width, sum(side * side for side in PYRAMID))
+
+    @property
+    def target(self) -> Kind:
+        """Of its context target."""
+        return np.float32, (self.width, POOLED, POOLED)
+
+    @property
+    def patch(self) -> Kind:
+        """Of its patch for the aligner."""
+        return np.float32, (self.width, PATCH, PATCH)
 
 
 ARCHITECTURES = {

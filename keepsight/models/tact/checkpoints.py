@@ -2,7 +2,6 @@
 
 import codecs
 import pickle
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from keepsight.models.common.stored import fill, load_tensors, stored_state
 from keepsight.models.common.weights import is_safetensors
 from keepsight.models.tact.architecture import Architecture
 from keepsight.models.tact.network import Tact
+from keepsight.models.tact.old_torch_files import read_state
 
 # Our name for each part, and the authors'. Their files also hold second names for the towers.
 _AUTHORS_NAMES = {
@@ -97,12 +97,11 @@ def _read_authors_file(path: Path) -> Mapping[str, Any]:
         *(type(np.dtype(kind)) for kind in "?bBhiflqd"),
     ]
     try:
-        with (
-            torch.serialization.safe_globals(numpy_values),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            # Python 2 wrote the authors' files, and its strings are bytes.
-            checkpoint = torch.load(path, "cpu", weights_only=True, encoding="latin1")
+        with path.open("rb") as file:
+            if file.peek(2)[:2] != b"PK":  # The authors' own are from PyTorch 1.3.
+                return read_state(file, "model_state_dict")
+            with torch.serialization.safe_globals(numpy_values):
+                checkpoint = torch.load(file, "cpu", weights_only=True)
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise WeightsError(

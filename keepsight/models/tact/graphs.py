@@ -5,18 +5,16 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from keepsight.models.common import correlation as glimpse
-from keepsight.models.common import examples
+from keepsight.models.common import correlation, examples
 from keepsight.models.common.spec import ExportSpec, Graph, Tensors
 from keepsight.models.tact import window
 from keepsight.models.tact.architecture import (
     CANVAS,
-    CELL,
     FILTER_CHANNELS,
     FILTER_SAMPLES,
     FILTER_TAPS,
-    GLIMPSE,
     WINDOW,
+    WINDOW_CELLS,
 )
 from keepsight.models.tact.network import Tact
 
@@ -27,7 +25,7 @@ def features(network: Tact, image: Tensor) -> Tensors:
     return {"query": query, "search": search}
 
 
-def enrol(
+def initialize(
     canvas: tuple[int, int],
     network: Tact,
     query: Tensor,
@@ -60,11 +58,11 @@ def match(
     if candidates is None:
         candidates = network.candidates(proposals)
     context = network.context(proposals, context_boxes)
-    log_odds, boxes = network.refine(search, target, candidates, context)
+    logits, boxes = network.refine(search, target, candidates, context)
     return {
-        "scores": log_odds.sigmoid(),
+        "scores": logits.sigmoid(),
         "boxes": boxes,
-        "cell_log_odds": proposals.log_odds,
+        "cell_log_odds": proposals.logits,
         "cell_boxes": proposals.boxes,
         "context_boxes": context_boxes,
         "candidates": candidates,
@@ -73,39 +71,33 @@ def match(
 
 def spec(network: Tact) -> ExportSpec:
     """The graphs that serve `network`."""
-    on_frame, on_window = (cache(partial(_probe, network, canvas)) for canvas in (CANVAS, WINDOW))
-
-    on_glimpse = cache(partial(_probe_glimpse, network))
+    on_frame, on_window = (
+        cache(partial(_examples, network, canvas)) for canvas in (CANVAS, WINDOW)
+    )
     graph = partial(Graph.of, choices=("context_boxes", "candidates"))
     graphs = {
         "frame_features": graph(features, on_frame, low_precision=True),
-        "frame_enrol": graph(partial(enrol, CANVAS), on_frame),
+        "frame_enrol": graph(partial(initialize, CANVAS), on_frame),
         "frame_match": graph(match, on_frame),
         "window_features": graph(features, on_window, low_precision=True),
-        "window_enrol": graph(partial(enrol, WINDOW), on_window),
+        "window_enrol": graph(partial(initialize, WINDOW), on_window),
         "window_locate": graph(window.locate, on_window),
+        "window_peak": graph(window.peak, on_window),
         "window_fit": graph(window.fit, on_window),
         "window_learn": graph(window.learn, on_window),
-        "glimpse_grey": graph(glimpse.grey, on_glimpse),
-        "glimpse_compare": graph(glimpse.compare, on_glimpse),
+        **correlation.graphs(),
     }
     return ExportSpec(network, graphs, network.backbone)
 
 
-def _probe_glimpse(network: Tact) -> Tensors:
-    image = examples.pictures(GLIMPSE)[0]
-    grey = glimpse.grey(network, image)["grey"]
-    return {"image": image, "grey": grey, "earlier": grey.roll((2, -3), (1, 2))}
-
-
 @torch.no_grad()
-def _probe(network: Tact, canvas: tuple[int, int]) -> Tensors:
+def _examples(network: Tact, canvas: tuple[int, int]) -> Tensors:
     """Every input that a graph on this canvas takes, as a real run would give it."""
     image, box = examples.pictures(canvas)
     maps = features(network, image)
-    known = {"image": image, "box": box, **maps, **enrol(canvas, network, box=box, **maps)}
+    known = {"image": image, "box": box, **maps, **initialize(canvas, network, box=box, **maps)}
     if canvas == WINDOW:
-        rows, cells = len(box), (side // CELL for side in WINDOW)
+        rows = len(box)
         first = torch.eye(FILTER_SAMPLES)[:1].repeat(rows, 1)
         learning = {
             "shares": torch.tensor([0.2, 0.3, 0.5]).repeat(rows, 2, 1),
@@ -113,13 +105,14 @@ def _probe(network: Tact, canvas: tuple[int, int]) -> Tensors:
             **{name: known[name] for name in ("query", "search", "box", "pyramid", "patch")},
             "kernel": torch.zeros(rows, FILTER_TAPS, FILTER_CHANNELS),
             "samples": torch.zeros(
-                rows, FILTER_SAMPLES, FILTER_CHANNELS, *cells, dtype=torch.uint8
+                rows, FILTER_SAMPLES, FILTER_CHANNELS, *WINDOW_CELLS, dtype=torch.uint8
             ),
             "slot": first,
             "boxes": box[:, None].repeat(1, FILTER_SAMPLES, 1),
             "weights": first.clone(),
         }
         kernel = window.learn(network, **learning)["next_kernel"]
-        context = window.locate(network, maps["search"], known["pyramid"], kernel)["context"]
-        known |= {**learning, "kernel": kernel, "context": context}
+        located = window.locate(network, maps["search"], known["pyramid"], kernel)
+        known |= {**learning, **located, "kernel": kernel, "avoid": box[:, :2].roll(1, 0)}
+        known |= {"unit": torch.tensor([50.0, 54]).repeat(rows, 1), "reach": torch.ones(rows, 1)}
     return known

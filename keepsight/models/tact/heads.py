@@ -116,7 +116,7 @@ class Classifier(nn.Module):
         self.regress = tower(width, 4, kernel=POOLED, padding=0)
 
     def forward(self, target: Tensor, candidates: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-odds [B, N] that each candidate is the target, and the refined boxes."""
+        """The logits [B, N] that each candidate is the target, and the refined boxes."""
         rows = boxes.shape[:2]
         projected = self.candidate(candidates.flatten(0, 1)).unflatten(0, rows)
         joint = (self.target(target)[:, None] * projected).flatten(0, 1)

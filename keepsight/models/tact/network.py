@@ -31,7 +31,7 @@ class Proposals(NamedTuple):
 
     evidence: Tensor
     """[B, C + 2, H, W]: the attended map and the class logits, which context is pooled from."""
-    log_odds: Tensor
+    logits: Tensor
     """[B, N]"""
     boxes: Tensor
     """[B, N, 4]"""
@@ -83,8 +83,8 @@ class Tact(nn.Module):
 
     def propose(self, search: Tensor, pyramid: Tensor, canvas: tuple[int, int]) -> Proposals:
         """Score every cell of the search map, and give each a box."""
-        attended, logits, distances = self.proposer(self.coarse(search), pyramid)
-        x, y = cell_centres(logits)
+        attended, classes, distances = self.proposer(self.coarse(search), pyramid)
+        x, y = cell_centres(classes)
         left, top, right, bottom = distances.flatten(2).unbind(1)
         sides = [
             (x - left).clamp(min=0),
@@ -92,12 +92,12 @@ class Tact(nn.Module):
             (x + right).clamp(max=canvas[1] - 1),
             (y + bottom).clamp(max=canvas[0] - 1),
         ]
-        log_odds = (logits[:, 0] - logits[:, 1]).flatten(1)
-        return Proposals(torch.cat([attended, logits], 1), log_odds, torch.stack(sides, -1))
+        logits = (classes[:, 0] - classes[:, 1]).flatten(1)
+        return Proposals(torch.cat([attended, classes], 1), logits, torch.stack(sides, -1))
 
     def select(self, proposals: Proposals, threshold: float, keep: int) -> Tensor:
         """The best `keep` boxes that overlap one another by no more than `threshold`."""
-        boxes, scores = proposals.boxes.detach(), proposals.log_odds.detach().sigmoid()
+        boxes, scores = proposals.boxes.detach(), proposals.logits.detach().sigmoid()
         return ops.take(boxes, self.suppress(boxes, scores, threshold, keep))
 
     def candidates(self, proposals: Proposals) -> Tensor:
@@ -120,12 +120,12 @@ class Tact(nn.Module):
     def refine(
         self, search: Tensor, target: Tensor, boxes: Tensor, context: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """The log-odds [B, N] that each of `boxes` is the target, and the corrected boxes."""
+        """The logits [B, N] that each of `boxes` is the target, and the corrected boxes."""
         pooled = self.pool(search, boxes)
         if context is not None:
             pooled = self.search_context(pooled, context)
-        log_odds, refined = self.classifier(target, pooled, boxes)
-        return log_odds, refined
+        logits, refined = self.classifier(target, pooled, boxes)
+        return logits, refined
 
     def patch(self, query: Tensor, box: Tensor) -> Tensor:
         """The target in `box` [B, 4] with a little of its surroundings, for the aligner."""

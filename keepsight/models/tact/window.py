@@ -5,8 +5,15 @@ from torch import Tensor
 
 from keepsight.models.common import online_filter
 from keepsight.models.common.spec import Tensors
-from keepsight.models.tact.architecture import CELL, FILTER_CHANNELS, WINDOW
-from keepsight.models.tact.network import Tact
+from keepsight.models.tact.architecture import CELL, FILTER_CHANNELS, WINDOW, WINDOW_CELLS
+from keepsight.models.tact.network import Tact, cell_centres
+
+_FILTER_WEIGHT = 0.6
+"""The online filter's say in which cell wins. TACT's first stage has the rest."""
+_FAR_WEIGHT = 0.4
+"""What a cell's similarity still counts for, however far it is from where the target was."""
+_PEAK_WITHIN, _AVOID_WITHIN, _DISTRACTOR_BEYOND = 0.45, 0.7, 0.8
+"""In target sizes."""
 
 
 def locate(
@@ -21,7 +28,7 @@ def locate(
     if context_boxes is None:
         context_boxes = network.context_boxes(proposals)
     return {
-        "cell_log_odds": proposals.log_odds,
+        "cell_log_odds": proposals.logits,
         "cell_boxes": proposals.boxes,
         "response": online_filter.respond(kernel, sample(network, search)).flatten(1),
         "context": network.context(proposals, context_boxes),
@@ -29,14 +36,69 @@ def locate(
     }
 
 
+def peak(
+    _: Tact,
+    cell_log_odds: Tensor,
+    cell_boxes: Tensor,
+    response: Tensor,
+    box: Tensor,
+    avoid: Tensor,
+    unit: Tensor,
+    reach: Tensor,
+) -> Tensors:
+    """The best cells near the expected `box`, but not at `avoid`; and the best one elsewhere.
+
+    `unit` [B, 2] is the target's size in pixels across and down, and `reach` [B, 1] is in those.
+    `places` are the middles of the two, and `evidence` their responses, their logits, and how far
+    the first is from `box`. There, `box` is `moved`, and the cells' own box is `proposed`.
+    """
+    cells = torch.stack(cell_centres(response.unflatten(1, WINDOW_CELLS)), 1)
+    numbers = torch.arange(len(cells), device=cells.device)
+
+    def distances(place: Tensor, to: Tensor = cells) -> Tensor:
+        return ((to - place[:, None]) / unit[:, None]).square().sum(2).sqrt()
+
+    def best(values: Tensor) -> Tensor:
+        return (values.argmax(1, keepdim=True) == numbers).to(values.dtype)
+
+    # Sums, not matrix products, which TF32 would round to a tenth of a pixel.
+    def mean(values: Tensor, weights: Tensor) -> Tensor:
+        return (values * weights[..., None]).sum(1)
+
+    expected = (box[:, :2] + box[:, 2:]) / 2
+    similarity = _FILTER_WEIGHT * response.relu() + (1 - _FILTER_WEIGHT) * cell_log_odds.sigmoid()
+    away = distances(expected)
+    nearness = _FAR_WEIGHT + (1 - _FAR_WEIGHT) * (-0.5 * (away / reach).square()).exp()
+    allowed = (distances(avoid) > _AVOID_WITHIN) | (distances(avoid, expected[:, None]) <= 1)
+    chosen = best(similarity * nearness * allowed)
+    from_peak = distances(mean(cells, chosen))
+    around, other = from_peak < _PEAK_WITHIN, best(similarity * (from_peak > _DISTRACTOR_BEYOND))
+    votes = around * (similarity**3 + 1e-12)
+    votes = votes / votes.sum(1, keepdim=True)
+    place, proposed = mean(cells, votes), mean(cell_boxes, votes)
+    its_middle = (proposed[:, :2] + proposed[:, 2:]) / 2
+    middle = (place + its_middle) / 2
+    evidence = [
+        each
+        for values in (response, cell_log_odds)
+        for each in (values.masked_fill(~around, -1e4).amax(1), (values * other).sum(1))
+    ]
+    return {
+        "places": torch.cat([place, mean(cells, other)], 1),
+        "evidence": torch.stack([*evidence, (away * chosen).sum(1)], 1),
+        "moved": box + (middle - expected).repeat(1, 2),
+        "proposed": proposed + (middle - its_middle).repeat(1, 2),
+    }
+
+
 def fit(
     network: Tact, search: Tensor, context: Tensor, target: Tensor, patch: Tensor, box: Tensor
 ) -> Tensors:
-    """A tight box from a rough one, and the log-odds that it holds the first frame's target."""
+    """A tight box from a rough one, and the logits that it holds the first frame's target."""
     if network.aligner is not None:
         box = network.aligner(search, patch, box[:, None]).box
-    log_odds, refined = network.refine(search, target, box[:, None], context)
-    return {"fitted": refined[:, 0] if network.aligner is None else box, "log_odds": log_odds}
+    logits, refined = network.refine(search, target, box[:, None], context)
+    return {"fitted": refined[:, 0] if network.aligner is None else box, "log_odds": logits}
 
 
 def learn(

@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from typing import Annotated, Literal, cast
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -13,6 +13,7 @@ from keepsight.errors import BadBoxError
 from keepsight.frames import Frame
 from keepsight.results import Search
 from keepsight.server.http import TheService, read_body
+from keepsight.tracking.base import LastSeen
 
 router = APIRouter(tags=["integrations"])
 
@@ -67,18 +68,18 @@ async def track_for_cvat(
                 raise BadBoxError(f"track {at} has neither a shape to start from nor a state")
             new[at] = shape
 
-    served = (each.search for each in service.models() if each.name == model or not model)
-    usual = cast(Search, next(served, settings.search))
-    search = next((state.search for state in states.values()), usual)
     frame = Frame(call.image, [Box.from_corners(*shape) for shape in new.values()])
-    targets = [state.target for state in states.values()]
-    result, dumped = await service.track_states(frame, targets, model, search)
+    targets = [
+        (state.target, None if state.lost else LastSeen(Box.from_corners(*state.shape)))
+        for state in states.values()
+    ]
+    result, dumped, search = await service.track_states(frame, targets, model)
 
     last_seen = {**{at: state.shape for at, state in states.items()}, **new}
     after = {
         at: State(
             version=1,
-            search=search,
+            search=states[at].search if at in states else search,
             shape=target.box.corners if target.box else last_seen[at],
             lost=target.box is None,
             target=base64.b64encode(data),

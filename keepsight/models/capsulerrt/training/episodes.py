@@ -8,9 +8,10 @@ import torch
 from keepsight.boxes import Box, Floats, Pixels
 from keepsight.datasets.corpus import Clip, read_picture
 from keepsight.models.capsulerrt.architecture import AREA, CLIP
+from keepsight.models.capsulerrt.area import search_areas
 from keepsight.models.capsulerrt.network import clip_frame
-from keepsight.trackers.capsulerrt.area import search_area
-from keepsight.tracking.geometry import to_canvas
+from keepsight.runtime.crops import Picture
+from keepsight.tracking.geometry import extent
 from keepsight.training.augmentations import relight
 from keepsight.training.scenes import Scene, SceneMaker, Stage
 
@@ -61,13 +62,12 @@ def _areas(clip: Clip, numbers: list[int], rng: np.random.Generator) -> tuple[Pi
     corners = np.array([Box(*clip.boxes[number]).corners for number in numbers])
     # The tracker's own box is a little off, in much the same way from frame to frame.
     error = rng.normal(0, 0.06, 4) + np.tile(rng.normal(0, 0.12, 2), 2)
-    areas = []
-    for number, before in zip(numbers[1:], corners, strict=False):
-        picture = read_picture(clip.frames[number])
-        believed = before + error * np.tile(before[2:] - before[:2], 2)
-        crop = search_area(picture.shape[1], picture.shape[0], believed)
-        areas.append(crop.of(picture))
-    return np.stack(areas), to_canvas(corners[-1], crop)
+    believed = (corners + error * np.tile(extent(corners), 2))[:-1]
+    frames = (read_picture(clip.frames[number]) for number in numbers[1:])
+    pictures = [Picture(frame, *frame.shape[1::-1]) for frame in frames]
+    sizes = np.array([picture[1:] for picture in pictures], float)
+    crops = search_areas(pictures, np.arange(_FRAMES), sizes, believed)
+    return crops.draw(np.empty((_FRAMES, *AREA, 3), np.uint8)), crops.to_canvas(corners[1:])[-1]
 
 
 def _shaken(view: Pixels, rng: np.random.Generator) -> Pixels:

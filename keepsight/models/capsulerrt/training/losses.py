@@ -78,15 +78,15 @@ def feature_losses(
 
 
 def choose_tiles(pairs: Pairs, found: Filtered, generator: torch.Generator) -> Tensor:
-    """The first cell [B, 2] of a tile of each search area: round the target, or round a rival."""
+    """The first cell [B, 2] of a tile of each search area: round the target or a distractor."""
     count, device = len(pairs.box), pairs.box.device
-    rivals = found.on_search * (on_target(pairs.box, found.on_search) < 0.01)
-    best = rivals.flatten(1).argmax(1)
+    distractors = found.on_search * (on_target(pairs.box, found.on_search) < 0.01)
+    best = distractors.flatten(1).argmax(1)
     chance, offset = torch.rand(count, 3, generator=generator).to(device).split([1, 2], 1)
     is_target = (pairs.box[:, 2:3] > 0) & (chance < _AROUND_TARGET_SHARE)
-    rival = torch.stack([best % CELLS, best // CELLS], 1)
+    distractor = torch.stack([best % CELLS, best // CELLS], 1)
     return _tiles_round(
-        torch.where(is_target, in_cells(pairs.box), rival) + 4 * (offset - 0.5), _TILE
+        torch.where(is_target, in_cells(pairs.box), distractor) + 4 * (offset - 0.5), _TILE
     )
 
 

@@ -14,9 +14,9 @@ from keepsight.models.capsulerrt.head import Head
 from keepsight.models.capsulerrt.network import CapsuleRrt, load_network
 from keepsight.models.capsulerrt.training import losses
 from keepsight.models.capsulerrt.training.episodes import STAGE, EpisodeMaker
+from keepsight.models.common.model import Model
 from keepsight.models.common.stored import save_network
 from keepsight.models.common.weights import Manifest
-from keepsight.models.registry import find_model
 from keepsight.training.config import TrainingConfig
 from keepsight.training.optimiser import make_optimisers
 from keepsight.training.replay import Pairs
@@ -33,12 +33,16 @@ class CapsuleTask(Task):
     stages, scene_maker = (STAGE,), EpisodeMaker
     network: CapsuleRrt
 
-    def __init__(self, config: TrainingConfig) -> None:
-        super().__init__(config)
-        wanted = Architecture(config.up_to)
+    def __init__(self, config: TrainingConfig, source: Model | None) -> None:
+        super().__init__(config, source)
+        wanted = Architecture.up_to(config.up_to)
         network = CapsuleRrt(wanted)
         network.vgg.load_imagenet()
-        given = _load(config.weights, wanted) if config.weights else None
+        given = load_network(source) if source else None
+        if given and not wanted.has(parts := given.architecture.parts):
+            raise InvalidInputError(
+                f"{config.weights} has parts up to {parts}; --up-to cannot be earlier"
+            )
         is_whole = given is not None and given.architecture == wanted
         # The head with 16 numbers to a pose, from which the compressed one is distilled.
         self._wide = Head(Architecture("prior")) if wanted.has("kdpmc") and not is_whole else None
@@ -58,6 +62,7 @@ class CapsuleTask(Task):
         ends = [config.steps * end // sum(lengths.values()) for end in accumulate(lengths.values())]
         spans = (range(*span) for span in pairwise([0, *ends]))
         self._phases = dict(zip(lengths, spans, strict=True))
+        self._has_head = has_head
 
         self.network, self.backbone = network.to(config.device), network.vgg
         self.checkpointed = nn.ModuleList([network.learned, *filter(None, [self._wide])])
@@ -105,22 +110,19 @@ class CapsuleTask(Task):
             measured |= losses.distillation_losses(decoded, taught)
         return measured
 
-    def write(self, path: Path, ranges: Ranges | None) -> None:
+    def write(self, path: Path, ranges: Ranges | None, steps: int) -> None:
         """See `Task.write`."""
-        config = self.config
+        head = self.network.head
+        if self._wide and steps <= self._phases["compression"].start:
+            head = self._wide
+        if head and not self._has_head and steps <= self._phases["capsules"].start:
+            head = None
         manifest = Manifest(
-            model=config.model,
-            parts=config.up_to,
-            lost_below=0.2 if self.network.head else 0.1,
+            model=self.config.model,
+            parts=head.architecture.parts if head else "filter",
+            lost_below=0.2 if head else 0.1,
             ranges=ranges,
-            notice=config.notice,
+            notice=self.notice,
         )
-        save_network(self.network.learned, path, manifest)
-
-
-def _load(path: Path, wanted: Architecture) -> CapsuleRrt:
-    given = find_model(wanted.name, path).architecture
-    assert isinstance(given, Architecture)
-    if not wanted.has(given.parts):
-        raise InvalidInputError(f"{path} has parts up to {given.parts}; --up-to cannot be earlier")
-    return load_network(given, path)
+        parts = {"fusion": self.network.fusion, "aligner": self.network.aligner, "head": head}
+        save_network(nn.ModuleDict({k: part for k, part in parts.items() if part}), path, manifest)

@@ -109,7 +109,7 @@ def _proposal_losses(proposals: Proposals, truth: Tensor, present: Tensor) -> di
     # Each pair counts once, however many cells its target covers.
     share = positive / positive.sum(1, keepdim=True).clamp(min=1)
     weight = torch.where(positive, 4 * share, judged.float())
-    entropy = focal(proposals.log_odds, positive.float())
+    entropy = focal(proposals.logits, positive.float())
     return {
         "propose": (entropy * weight).sum() / (4 * len(truth)),
         "regress": weighted_mean(1 - overlap(proposals.boxes, truth), share),

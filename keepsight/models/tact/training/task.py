@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from keepsight.export.quantise import Ranges
+from keepsight.models.common.model import Model
 from keepsight.models.common.stored import save_network
 from keepsight.models.common.weights import Calibration, Manifest
-from keepsight.models.tact.architecture import ARCHITECTURES
+from keepsight.models.tact.architecture import CANVAS, Architecture
 from keepsight.models.tact.checkpoints import load_network
 from keepsight.models.tact.network import Tact
 from keepsight.models.tact.training.losses import measure
@@ -16,24 +17,45 @@ from keepsight.models.tact.training.start import start_as_matched_filter
 from keepsight.training.config import TrainingConfig
 from keepsight.training.optimiser import make_optimisers
 from keepsight.training.replay import Pairs
-from keepsight.training.scenes import STAGES, SceneMaker
+from keepsight.training.scenes import SceneMaker, Stage
 from keepsight.training.task import Task
+
+STAGES = (
+    Stage(
+        (224, 224),
+        share=0.72,
+        batch=8,
+        sizes=(38, 84),
+        zoom_spread=0.12,
+        most_pasted=3,
+        is_window=True,
+    ),
+    Stage((288, 416), share=0.2, batch=6, sizes=(16, 150), zoom_spread=0.22, most_pasted=6),
+    Stage(CANVAS, share=0.08, batch=4, sizes=(14, 230), zoom_spread=0.25, most_pasted=9),
+)
+"""A zoomed window, a cheap stand-in for the full frame, and the full frame itself."""
 
 _CONTEXT_FROM = 0.75
 """The share of the run that passes before the context module joins: the paper's first phase."""
 
 
 class TactTask(Task):
-    """Everything but the trunk learns, in one phase."""
+    """Everything after `layer2` learns, in one phase."""
 
     stages, scene_maker = STAGES, SceneMaker
     network: Tact
 
-    def __init__(self, config: TrainingConfig, *, resumed: bool) -> None:
-        super().__init__(config)
-        architecture = ARCHITECTURES[config.model]
-        if config.weights and not resumed:
-            network = load_network(architecture, config.weights)
+    def __init__(
+        self,
+        architecture: Architecture,
+        config: TrainingConfig,
+        source: Model | None,
+        *,
+        resumed: bool,
+    ) -> None:
+        super().__init__(config, source)
+        if source and not resumed:
+            network = load_network(architecture, source.weights)
         else:
             network = Tact(architecture, pretrained=not resumed)
         self.network = self.checkpointed = network.to(config.device)
@@ -57,13 +79,13 @@ class TactTask(Task):
         with_context = bool(self.config.weights) or step >= _CONTEXT_FROM * self.config.steps
         return measure(self.network, pairs, with_context=with_context, generator=generator)
 
-    def write(self, path: Path, ranges: Ranges | None) -> None:
+    def write(self, path: Path, ranges: Ranges | None, steps: int) -> None:
         """See `Task.write`."""
         manifest = Manifest(
             model=self.config.model,
             lost_below=0.4,
             calibration=Calibration(),
             ranges=ranges,
-            notice=self.config.notice,
+            notice=self.notice,
         )
         save_network(self.network, path, manifest)

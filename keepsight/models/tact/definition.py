@@ -1,0 +1,66 @@
+"""TACT's three variants, for the registry."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from keepsight.models.common.model import Definition, HubWeights, Model
+from keepsight.models.common.weights import Manifest
+from keepsight.models.tact.architecture import ARCHITECTURES, Architecture
+from keepsight.models.tact.auto import AutoSearch
+from keepsight.models.tact.full import FullSearch
+from keepsight.results import Search
+from keepsight.runtime.engine import Engine
+from keepsight.tracking.method import Method
+
+if TYPE_CHECKING:
+    from keepsight.models.common.spec import ExportSpec, TensorFunction
+    from keepsight.training.config import TrainingConfig
+    from keepsight.training.task import Task
+
+
+class TactDefinition(Definition):
+    """Its methods are documented in `Definition`."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        self.name, self.architecture = architecture.name, architecture
+        self.trained_from_hub = (HubWeights(f"timm/{architecture.resnet}"),)
+
+    def methods(
+        self, manifest: Manifest, engine: Engine, lost_below: float | None
+    ) -> Mapping[Search, Method[Any]]:
+        full_below, auto_below = (
+            own.lost_below if lost_below is None else lost_below
+            for own in (manifest, manifest.calibration or manifest)
+        )
+        return {
+            "auto": AutoSearch(engine, self.architecture, manifest.calibration, auto_below),
+            "full": FullSearch(engine, self.architecture, full_below),
+        }
+
+    def spec(self, model: Model) -> "ExportSpec":
+        from keepsight.models.tact import checkpoints, graphs
+
+        return graphs.spec(checkpoints.load_network(self.architecture, model.weights))
+
+    def task(self, config: "TrainingConfig", source: Model | None, *, resumed: bool) -> "Task":
+        from keepsight.models.tact.training.task import TactTask
+
+        return TactTask(self.architecture, config, source, resumed=resumed)
+
+    def baseline(self, spec: "ExportSpec") -> Mapping[str, "TensorFunction"]:
+        from keepsight.models.tact.baseline import as_research_code
+
+        return {**super().baseline(spec), **as_research_code(spec)}
+
+    def write_seeded_weights(self, path: Path) -> None:
+        from keepsight.models.tact.baseline import write_seeded_weights
+
+        write_seeded_weights(self.architecture, path)
+
+    def foreign_manifest(self, path: Path) -> Manifest:
+        notice = "A checkpoint in the authors' layout."
+        return Manifest(model=self.name, lost_below=0.95, notice=notice)  # The paper's threshold.
+
+
+DEFINITIONS = [TactDefinition(architecture) for architecture in ARCHITECTURES.values()]

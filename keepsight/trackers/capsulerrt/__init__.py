@@ -1,1 +1,0 @@
-"""CapsuleRRT's per-target logic."""

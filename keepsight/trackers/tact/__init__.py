@@ -1,1 +1,0 @@
-"""TACT behind the `Tracker` protocol."""

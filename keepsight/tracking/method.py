@@ -1,0 +1,71 @@
+"""What the step asks of a model: its own phases of one way to search."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keepsight.boxes import Bools
+from keepsight.runtime.engine import Engine
+from keepsight.tracking.targets import Layout, Targets
+
+Arrays = Mapping[str, NDArray[Any]]
+Proposals = TypeVar("Proposals")
+
+
+class Method(ABC, Generic[Proposals]):
+    """Each phase takes all of a batch's targets that need it, and changes them in place.
+
+    A method with these alone takes each frame on its own, and its states never change.
+    """
+
+    def __init__(self, engine: Engine, layout: Layout, lost_below: float) -> None:
+        self.engine, self.layout, self.lost_below = engine, layout, lost_below
+
+    @abstractmethod
+    def initialize(self, targets: Targets) -> None:
+        """Learn the targets at their `corners`, and set every tensor."""
+
+    @abstractmethod
+    def propose(self, targets: Targets) -> Proposals:
+        """Find the best place for each. The last phase must leave `corners` and `score` set."""
+
+    def clear(self, targets: Targets, *names: str) -> None:
+        """Set some of the tensors to zero."""
+        for name in names:
+            dtype, shape = self.layout.tensors[name]
+            targets[name] = self.engine.store(np.zeros((1, *shape), dtype))
+
+    def upgrade(self, arrays: Arrays) -> Arrays:
+        """The arrays of a state of format 1 or 2, by today's names. They have not been checked."""
+        return arrays
+
+
+class WindowMethod(Method[Proposals]):
+    """Looks near `corners`, where a target is expected. Its layout has `motion.NUMBERS`."""
+
+    @abstractmethod
+    def judge(self, targets: Targets, found: Proposals) -> None:
+        """Decide how far to believe the proposals, and which targets are in doubt."""
+
+    @abstractmethod
+    def redetect(self, targets: Targets, found: Proposals) -> None:
+        """Look further for those that are due, and put what is better into `found`."""
+
+    @abstractmethod
+    def update(self, targets: Targets, found: Proposals) -> None:
+        """Learn from the targets that were surely found."""
+
+
+class SkippingMethod(WindowMethod[Proposals]):
+    """Its model has `models.common.correlation`'s graphs, and its layout `skipping`'s parts."""
+
+    @abstractmethod
+    def age(self, targets: Targets, skipped: Bools) -> None:
+        """Count a frame, for every target."""
+
+    @abstractmethod
+    def is_sure(self, found: Proposals) -> Bools:
+        """Whether each target's next frames may be skipped."""
