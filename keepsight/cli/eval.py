@@ -30,6 +30,10 @@ def evaluate(
     frames: Annotated[
         int | None, typer.Option(help="Use only each sequence's first N.", min=1, metavar="N")
     ] = None,
+    starts: Annotated[
+        int | None,
+        typer.Option(help="Start each at N frames, forwards and backwards.", min=1, metavar="N"),
+    ] = None,
     only: Annotated[
         list[str] | None,
         typer.Option(help="A sequence, or a .txt list of them; may be repeated.", metavar="NAME"),
@@ -63,11 +67,14 @@ def evaluate(
     from keepsight.datasets.sequences import find_sequences
     from keepsight.evaluation import runs
     from keepsight.evaluation.report import report
+    from keepsight.evaluation.starts import trials
 
     found = find_sequences(sequences, [name for each in only or [] for name in _names(each)])
     for sequence in found:
-        if np.isnan(sequence.truth[:frames]).all():
+        if np.isnan(sequence.truth[: None if starts else frames]).all():
             raise InvalidInputError(f"{sequence.name} has no box to start from")
+    if starts:
+        found = [trial for sequence in found for trial in trials(sequence, starts, frames)]
     if not score_only:
         _track(found, given)
     folders = [results, *(compare or [])]

@@ -51,6 +51,11 @@ class LabelledSequence:
                 yield video.upright(frame)
             _check_count(self.source, count + sum(1 for _ in decoded), len(self.truth))
 
+    def size(self) -> tuple[int, int]:
+        """The frames' width and height."""
+        height, width, _ = next(self.frames()).shape
+        return width, height
+
 
 def find_sequences(root: Path, only: Collection[str] = ()) -> list[LabelledSequence]:
     """Every sequence under `root`, or those named in `only`, by name."""

@@ -12,6 +12,8 @@ from keepsight.boxes import Floats, overlap
 OVERLAPS = np.linspace(0, 1, 21)
 """The thresholds of the success curve."""
 _PRECISE_PX = 20
+_ELSEWHERE_BELOW = 0.1
+"""A box with less overlap than this is on something else."""
 _NORMALISED_ERRORS = np.linspace(0, 0.5, 51)
 
 
@@ -58,6 +60,8 @@ def summarise(sequences: Sequence[Comparison]) -> dict[str, float | None]:
     tpr = _mean(np.concatenate([each.overlaps for each in sequences]) >= 0.5)
     tnr = _mean(np.concatenate([each.reported_lost for each in sequences]))
     near = [(each.normalised_errors[:, None] <= _NORMALISED_ERRORS).mean() for each in sequences]
+    missed = np.isnan(np.concatenate([each.errors_px for each in sequences]))
+    astray = ~missed & (np.concatenate([each.overlaps for each in sequences]) < _ELSEWHERE_BELOW)
     return {
         "auc": _mean(success_curve(sequences)),
         "precision": _mean(np.array([(s.errors_px <= _PRECISE_PX).mean() for s in sequences])),
@@ -68,6 +72,8 @@ def summarise(sequences: Sequence[Comparison]) -> dict[str, float | None]:
         "tpr": tpr,
         "tnr": tnr,
         "max_gm": None if tpr is None or tnr is None else max_geometric_mean(tpr, tnr),
+        "wrong": _mean(np.concatenate([astray, *(~each.reported_lost for each in sequences)])),
+        "missed": _mean(missed),
     }
 
 

@@ -9,7 +9,7 @@ from keepsight.evaluation.metrics import OVERLAPS, Comparison, success_curve, su
 
 logger = logging.getLogger(__name__)
 
-_HEADINGS = ("AUC", "P", "Pnorm", "AO", "SR50", "SR75", "TPR", "TNR", "MaxGM")
+_HEADINGS = ("AUC", "P", "Pnorm", "AO", "SR50", "SR75", "TPR", "TNR", "MaxGM", "Wrong", "Miss")
 
 
 def report(names: Sequence[str], runs: Mapping[str, Sequence[Comparison]], folder: Path) -> str:

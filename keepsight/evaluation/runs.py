@@ -80,8 +80,7 @@ def score(
 ) -> Iterator[list[Comparison]]:
     """For each sequence, the comparison of each folder's results with its labels."""
     for sequence in sequences:
-        truth = sequence.truth[:limit]
-        height, width = next(sequence.frames()).shape[:2]
+        truth, size = sequence.truth[:limit], sequence.size()
         row = []
         for file in (results_file(folder, sequence) for folder in folders):
             found = read_boxes(file, len(sequence.truth))[:limit]
@@ -90,7 +89,7 @@ def score(
                     f"{file} has {len(found)} lines for {len(truth)} frames; "
                     "--frames N scores the first N"
                 )
-            row.append(compare(found, truth, width, height))
+            row.append(compare(found, truth, *size))
         yield row
 
 

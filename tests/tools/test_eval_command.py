@@ -39,14 +39,14 @@ def data(tmp_path):
 
 def test_results_figures_and_plot_here_and_through_a_server(keepsight, data, server):
     table = keepsight(*EVAL).stdout.splitlines()
-    assert [line.split()[-2] for line in table if line[0] != "-"] == [
+    assert [line.split()[-4] for line in table if line[0] != "-"] == [
         "TNR",
         "1.000",
         "0.500",
         "0.750",
     ]
     assert scores()["overall"] == pytest.approx(
-        {"auc": 20 / 21, "tnr": 0.75, "max_gm": 0.75**0.5}
+        {"auc": 20 / 21, "tnr": 0.75, "max_gm": 0.75**0.5, "wrong": 1 / 16, "missed": 0}
         | dict.fromkeys(["precision", "norm_precision", "ao", "sr50", "sr75", "tpr"], 1)
     )
     np.testing.assert_array_equal(
@@ -107,6 +107,26 @@ def test_another_trackers_results_are_scored_but_not_replaced(keepsight, data):
     assert (scores()["overall"]["tpr"], scores()["overall"]["tnr"]) == (1, 0)
 
 
+def test_starts_run_each_sequence_both_ways_from_labelled_frames(keepsight, data):
+    keepsight(*EVAL, "--starts", 3, "--frames", 4)
+    expected = {
+        "a.0f": [0, 1, 2, 3],
+        "a.2f": [2, 3, 4, 5],
+        "a.2b": [2, 1, 0],
+        "a.7b": [7, 6, 5, 4],
+        "b.1f": [1, 2, 3, 4],
+        "b.1b": [1, 0],
+        "b.3f": [3, 4, 5, 6],
+        "b.3b": [3, 2, 1, 0],
+        "b.6f": [6, 7],
+        "b.6b": [6, 5, 4, 3],
+    }
+    assert scores()["sequences"].keys() == expected.keys()
+    for name, numbers in expected.items():
+        boxes = [[np.nan] * 4 if name < "b" and n in (3, 4) else true_box(n) for n in numbers]
+        np.testing.assert_array_equal(read_boxes(Path(f"out/{name}.txt")), boxes)
+
+
 def test_figures_worked_by_hand():
     truth = np.array([[10, 10, 100, 50]] * 4 + [[np.nan] * 4])
     # Exact; just over a quarter of its width to the side; lost; far away; not lost.
@@ -124,6 +144,8 @@ def test_figures_worked_by_hand():
             "tpr": 0.5,
             "tnr": 0,
             "max_gm": 0.5 * 0.5**0.5,
+            "wrong": 2 / 5,
+            "missed": 1 / 4,
         }
     )
 
@@ -147,7 +169,7 @@ def test_agrees_with_the_reference_scorer_on_real_results(keepsight, shared, pee
     assert {name: one["auc"] for name, one in scores()["sequences"].items()} == pytest.approx(
         each, abs=2e-4
     )
-    for name in ("auc", "tpr", "tnr"):
+    for name in ("auc", "tpr", "tnr", "wrong", "missed"):
         assert scores()["overall"][name] == pytest.approx(total[name], abs=6e-4)
 
 
