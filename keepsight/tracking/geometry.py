@@ -7,6 +7,9 @@ import numpy as np
 from keepsight.boxes import Floats, Ints
 from keepsight.runtime.crops import Crops, Picture
 
+NOWHERE = -1e6
+"""A coordinate that no window comes near."""
+
 
 def join(first: Floats, second: Floats) -> Floats:
     """Two columns of points [N, 2], side by side."""
@@ -27,6 +30,16 @@ def area(corners: Floats) -> Floats:
     """The area of boxes [..., 4]."""
     size = extent(corners)
     return size[..., 0] * size[..., 1]
+
+
+def shared_area(first: Floats, second: Floats) -> Floats:
+    """What boxes [..., 4] that broadcast have in common."""
+    low, high = (
+        np.maximum(first[..., :2], second[..., :2]),
+        np.minimum(first[..., 2:], second[..., 2:]),
+    )
+    size = np.maximum(high - low, 0)
+    return np.asarray(size[..., 0] * size[..., 1])
 
 
 def around(middle: Floats, size: Floats) -> Floats:

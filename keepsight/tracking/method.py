@@ -39,7 +39,10 @@ class Method(ABC, Generic[Proposals]):
             targets[name] = self.engine.store(np.zeros((1, *shape), dtype))
 
     def upgrade(self, arrays: Arrays) -> Arrays:
-        """The arrays of a state of format 1 or 2, by today's names. They have not been checked."""
+        """The arrays of a state of format 1 or 2, by today's names. They have not been checked.
+
+        Numbers that are left out take their first values.
+        """
         return arrays
 
 
@@ -60,7 +63,10 @@ class WindowMethod(Method[Proposals]):
 
 
 class SkippingMethod(WindowMethod[Proposals]):
-    """Its model has `models.common.correlation`'s graphs, and its layout `skipping`'s parts."""
+    """Also takes the shared phases of association and frame skipping.
+
+    Its layout has their parts, and its model has `models.common.correlation`'s graphs.
+    """
 
     @abstractmethod
     def age(self, targets: Targets, skipped: Bools) -> None:

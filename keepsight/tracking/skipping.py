@@ -31,6 +31,7 @@ _IS_INSIDE = np.abs(_SHIFT_AT).max(1) < MARGIN
 def skip(engine: Engine, targets: Targets) -> Bools:
     """Move the targets whose keyframe's patch looks the same close by, and say which they are."""
     skipped = (targets["skips_left"] >= 1) & (targets["gap"] <= _LONGEST_GAP)
+    skipped &= targets["crowding"] < 1  # Its patch may be following whoever is in front.
     if not skipped.any():
         return skipped
     crops, in_frame = _surroundings(targets, targets["keyframe_box"])
@@ -52,6 +53,7 @@ def skip(engine: Engine, targets: Targets) -> Bools:
     shift[rows] = (_SHIFT_AT[peak] + summit) * crops.scale
     moved = shifted(denormalize(targets["keyframe_box"], targets["limit"]), shift)
     np.copyto(targets["corners"], moved, where=skipped[:, None])
+    motion.observe(targets, skipped)
     motion.move(targets, skipped)
     targets["score"] = targets["keyframe_score"]
     targets["skips_left"] -= skipped

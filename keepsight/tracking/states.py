@@ -19,9 +19,18 @@ from keepsight.tracking.targets import State
 
 FORMAT = 3
 
-_PORTABLE = {"box": (4,), "doubted": (), "belief": ()}
+_PORTABLE = {"box": (4,), "velocity": (2,), "doubted": (), "belief": ()}
 """The numbers that mean the same under any weights, and their shapes."""
-_NEVER_NEGATIVE = "doubted", "belief", "until_search", "until_update", "updates", "frames"
+_NEVER_NEGATIVE = (
+    "doubted",
+    "belief",
+    "until_search",
+    "until_update",
+    "updates",
+    "frames",
+    "jitter",
+    "observed",
+)
 _LARGEST = 1e6
 """Anything larger could overflow in the engine."""
 _LARGEST_VIEW = 2**17
@@ -74,7 +83,8 @@ def load_state(
         if "first_view" in arrays:
             view = FirstView(arrays.pop("first_view").tobytes(), arrays.pop("first_boxes"))
         if is_whole and version < 3:
-            arrays = dict(methods[search].upgrade(arrays))
+            since = {name: np.array(a) for name, a in methods[search].layout.numbers.items()}
+            arrays = {**since, **methods[search].upgrade(arrays)}
     except (SafetensorError, LookupError, ValueError, TypeError):
         raise InvalidInputError(_DAMAGED) from None
 

@@ -9,7 +9,7 @@ import numpy as np
 from keepsight.boxes import Box
 from keepsight.results import Search
 from keepsight.runtime.engine import Engine
-from keepsight.tracking import motion, skipping
+from keepsight.tracking import association, motion, skipping
 from keepsight.tracking.base import Job, TargetResult
 from keepsight.tracking.first_view import first_views
 from keepsight.tracking.geometry import clamp, extent, join
@@ -26,6 +26,7 @@ def track(method: Method[Any], targets: Targets) -> None:
     if not isinstance(method, SkippingMethod):
         _search(method, targets)
         return
+    association.associate(targets)
     skipped = skipping.skip(method.engine, targets)
     method.age(targets, skipped)
     if len(rows := (~skipped).nonzero()[0]):

@@ -18,8 +18,18 @@ Kind = tuple[type[np.generic], tuple[int, ...]]
 Tensors = Mapping[str, Kind]
 Numbers = Mapping[str, float | Floats]
 
-_OF_THE_STEP: Numbers = {"limit": np.zeros(4), "gap": 1.0, "corners": np.zeros(4), "score": 0.0}
-"""The frame's width and height twice, `Job.gap`, and this frame's box and score. None is stored."""
+NEIGHBOURS = 2
+
+_OF_THE_STEP: Numbers = {
+    "limit": np.zeros(4),  # The frame's width and height, twice.
+    "gap": 1.0,
+    "expected": np.zeros(4),
+    "corners": np.zeros(4),
+    "score": 0.0,
+    "crowding": 0.0,  # From 0 to 1: how much it overlaps a target that it could be mistaken for.
+    "neighbours": np.zeros(2 * NEIGHBOURS),  # The middles of the nearest such targets.
+}
+"""What is known of this frame alone, and is not stored."""
 _STORED_FROM = sum(np.size(value) for value in _OF_THE_STEP.values())
 
 
@@ -64,7 +74,7 @@ class Targets:
     They are copies of the states, so changing them changes no session.
     """
 
-    __slots__ = ("_handles", "_numbers", "frame", "layout", "pictures")
+    __slots__ = ("_handles", "_numbers", "frame", "layout", "others", "pictures")
 
     def __init__(
         self,
@@ -78,6 +88,8 @@ class Targets:
         self.frame = frame
         """Which of the pictures each is in. Targets with the same one are of one session."""
         self._numbers, self._handles = numbers, tensors
+        self.others: Floats = np.zeros((len(frame), 0, 5))
+        """[N, K, 5]: the expected corners and `match` of those that each could be mistaken for."""
 
     @classmethod
     def of(
@@ -127,7 +139,9 @@ class Targets:
         if len(rows) == len(self.frame):
             return self
         parts = self.frame[rows], self._numbers[rows], self._handles[rows]
-        return Targets(self.layout, self.pictures, *parts)
+        taken = Targets(self.layout, self.pictures, *parts)
+        taken.others = self.others[rows]
+        return taken
 
     def put(self, rows: Ints, taken: "Targets") -> None:
         """See `take`."""

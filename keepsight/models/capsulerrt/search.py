@@ -120,7 +120,7 @@ class CapsuleSearch(WindowMethod[Peaks]):
         size = motion.resized(targets, old, new, rate, _SHAPE_PULL)
         least = np.minimum(limit.min(1, keepdims=True), 2)
         targets["corners"] = corners = around(centre(corners), clamp(size, least, limit))
-        motion.move(targets, np.ones(len(targets), bool))
+        motion.move(targets)
         is_kept = (height > self._above.keep) & (targets["frames"] % _KEEP_EVERY == 0)
         if len(rows := is_kept.nonzero()[0]):
             labels = crops.to_canvas(corners + _FITTED_WEIGHT * (fitted - corners))

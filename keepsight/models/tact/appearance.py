@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keepsight.boxes import Floats, Ints
+from keepsight.models.common.sizes import HISTOGRAM
 from keepsight.models.tact.architecture import (
     FILTER_CHANNELS,
     FILTER_SAMPLES,
@@ -14,7 +15,7 @@ from keepsight.models.tact.architecture import (
     Architecture,
 )
 from keepsight.runtime.crops import Crops
-from keepsight.runtime.engine import Engine, Handles
+from keepsight.runtime.engine import Engine, Handles, Inputs
 from keepsight.tracking.geometry import area, centre, viewed_size, windows
 from keepsight.tracking.memory import Memory
 from keepsight.tracking.targets import Targets, Tensors
@@ -45,6 +46,7 @@ def tensors(architecture: Architecture) -> Tensors:
         **dict.fromkeys(("pyramid", "first_pyramid"), architecture.pyramid),
         **dict.fromkeys(("patch", "first_patch"), architecture.patch),
         "target": architecture.target,
+        "first_colours": (np.float32, HISTOGRAM),
         **MEMORY.tensors,
     }
 
@@ -78,6 +80,8 @@ def initialize(engine: Engine, targets: Targets, views: Views) -> None:
     inputs = {"query": views.query, "search": views.search, "box": views.crops.to_canvas(corners)}
     first = engine.run("window_enrol", inputs, keep=("pyramid", "target", "patch"))
     targets["target"] = first["target"]
+    seen: Inputs = {"image": views.crops, "box": inputs["box"], **targets.inputs("first_colours")}
+    targets["first_colours"] = engine.run("window_colours", seen, keep=("histogram",))["histogram"]
     for name in ("pyramid", "patch"):
         targets[name] = targets[f"first_{name}"] = first[name]
     for place, (zoom, shift) in enumerate(_FIRST_VIEWS):

@@ -3,18 +3,18 @@
 import numpy as np
 
 from keepsight.boxes import Bools, Floats
+from keepsight.models.common.sizes import HISTOGRAM
 from keepsight.models.common.weights import Calibration
-from keepsight.models.tact import appearance, distractors, full, rules
+from keepsight.models.tact import appearance, distractors, full, priors, rules
 from keepsight.models.tact.architecture import Architecture
-from keepsight.models.tact.candidates import NOWHERE, Candidates, examine, sigmoid
+from keepsight.models.tact.candidates import Candidates, examine, sigmoid
 from keepsight.runtime.crops import Crops
 from keepsight.runtime.engine import Engine, Handles
-from keepsight.tracking import motion, skipping
-from keepsight.tracking.geometry import centre, distance
+from keepsight.tracking import association, motion, skipping
+from keepsight.tracking.geometry import NOWHERE, centre, distance
 from keepsight.tracking.method import Arrays, SkippingMethod
 from keepsight.tracking.targets import Layout, Targets
 
-_REACH = 0.9
 _DOUBT_DISCOUNT = 5.5
 _SKIP_ABOVE = 0.3
 _MOST_MATCHES = 32
@@ -31,7 +31,8 @@ class AutoSearch(SkippingMethod[Candidates]):
         calibration: Calibration | None,
         lost_below: float,
     ) -> None:
-        numbers = {**motion.NUMBERS, **skipping.NUMBERS, **rules.NUMBERS, **distractors.NUMBERS}
+        parts = motion, association, skipping, rules, distractors
+        numbers = {name: value for part in parts for name, value in part.NUMBERS.items()}
         tensors = {**skipping.TENSORS, **appearance.tensors(architecture)}
         tensors |= {"frame_pyramid": architecture.pyramid, "frame_target": architecture.target}
         super().__init__(
@@ -46,11 +47,10 @@ class AutoSearch(SkippingMethod[Candidates]):
             targets[f"frame_{name}"] = kept
         motion.predict(targets)
         views = appearance.look(engine, targets, targets["corners"])
-        self.clear(targets, "kernel", "samples", "keyframe_patch")
+        self.clear(targets, "kernel", "samples", "keyframe_patch", "first_colours")
         appearance.initialize(engine, targets, views)
         # This frame's features are at hand, so a distractor is cheapest to find now.
-        reach, avoid = _REACH * np.ones(len(targets)), distractors.places(targets)
-        here = examine(engine, targets, views, targets["corners"], reach, avoid)
+        here = self._examine(targets, views)
         known = np.stack([centre(here.corners)] * 2, 1)
         corners, confidence, _ = self._elsewhere(targets, crops, maps["search"], known, views.unit)
         distractors.note(targets, centre(corners), confidence, views.unit, here.confidence)
@@ -60,13 +60,12 @@ class AutoSearch(SkippingMethod[Candidates]):
         targets["until_search"] = np.maximum(targets["until_search"] - skipped, 0)
 
     def propose(self, targets: Targets) -> Candidates:
-        expected, reach = targets["corners"], _REACH * motion.reach(targets)
-        views = appearance.look(self.engine, targets, expected)
-        avoid, refit = distractors.places(targets), (targets["until_update"] <= 1).nonzero()[0]
-        return examine(self.engine, targets, views, expected, reach, avoid, refit)
+        views = appearance.look(self.engine, targets, targets["expected"])
+        return self._examine(targets, views)
 
     def judge(self, targets: Targets, found: Candidates) -> None:
         found.discount = _DOUBT_DISCOUNT * (1 - targets["belief"])
+        rules.settle_claims(targets, found)
         targets["corners"] = rules.smoothed(targets, found)
         rules.weigh(targets, found)
         place, unit = found.distractor, found.views.unit
@@ -93,6 +92,10 @@ class AutoSearch(SkippingMethod[Candidates]):
 
     def update(self, targets: Targets, found: Candidates) -> None:
         targets["score"] = self._score(found.confidence - found.discount, found.target_logit)
+        if targets.others.size:
+            # Its box is only a prediction, so it is half as sure as it was.
+            behind = rules.is_behind(targets) & (targets["crowding"] == 1)
+            np.copyto(targets["score"], targets["belief"] / 2, where=behind)
         if len(rows := rules.may_update(targets, found).nonzero()[0]):
             due = targets.take(rows)
             appearance.update(self.engine, due, found.views.take(rows))
@@ -113,6 +116,8 @@ class AutoSearch(SkippingMethod[Candidates]):
         new = {
             "box": track[:4],
             **dict(zip(names.split(), track[4:], strict=True)),
+            "usual_colour": np.zeros(()),
+            "first_colours": np.zeros(HISTOGRAM, np.float32),
             "keyframe_box": keyframe[:4],
             "keyframe_score": self._score(keyframe[4], keyframe[5]),
             "skips_left": keyframe[6],
@@ -122,6 +127,12 @@ class AutoSearch(SkippingMethod[Candidates]):
             "sample_boxes": old.pop("boxes").ravel().astype(float),
         }
         return {**old, **new}
+
+    def _examine(self, targets: Targets, views: appearance.Views) -> Candidates:
+        avoid, refit = distractors.places(targets), (targets["until_update"] <= 1).nonzero()[0]
+        prior = priors.near_prediction(targets, views, avoid)
+        ambiguous = priors.is_ambiguous(targets, views, avoid)
+        return examine(self.engine, targets, views, targets["expected"], prior, ambiguous, refit)
 
     def _score(self, evidence: Floats, target_logit: Floats) -> Floats:
         fitted = self._calibration
@@ -141,14 +152,14 @@ class AutoSearch(SkippingMethod[Candidates]):
         scores, boxes = scores[order], boxes[order]
         apart = distance(centre(boxes)[:, :, None], known[:, None]).min(2)
         is_new = (scores >= 0) & (apart > unit[:, None])
+        is_new &= association.best_claim(targets, boxes) == NOWHERE
         corners = boxes[every, is_new.argmax(1)]
         confidence, logit = np.full((2, len(targets)), -np.inf)
         if len(rows := is_new.any(1).nonzero()[0]):
             some, expected, known = targets.take(rows), corners[rows], known[rows]
             views = appearance.look(self.engine, some, expected)
-            found = examine(
-                self.engine, some, views, expected, np.full(len(rows), 0.5), known[:, 1]
-            )
+            prior = priors.near_match(views, centre(expected), known[:, 1])
+            found = examine(self.engine, some, views, expected, prior, np.ones(len(rows), bool))
             apart = distance(centre(found.corners)[:, None], known).min(1)
             is_other = apart > distractors.SAME_WITHIN * unit[rows]
             corners[rows], logit[rows] = found.corners, found.target_logit

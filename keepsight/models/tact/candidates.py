@@ -1,18 +1,18 @@
 """The best place for each target in a window, and the evidence for it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from keepsight.boxes import Floats, Ints
+from keepsight.boxes import Bools, Floats, Ints
 from keepsight.models.tact.appearance import Views
 from keepsight.runtime.engine import Engine
-from keepsight.tracking.geometry import clamp, join
+from keepsight.tracking.geometry import centre, clamp, distance, join
 from keepsight.tracking.targets import Targets
 
-NOWHERE = -1e6
-"""A coordinate that no window comes near."""
-
+_COLOUR_SLACK, _COLOUR_COST, _MOST_COLOUR_COST = 0.05, 15.0, 3.0
+"""What colours that match worse than usual cost. Light changes, so only ambiguity calls for it."""
 _NO_ROWS = np.zeros(0, int)
 _CELLS = "cell_log_odds", "cell_boxes", "response"
 
@@ -27,6 +27,8 @@ class Candidates:
     """The online filter's: about 0.7 on the target, and under 0.2 on anything else."""
     target_logit: Floats
     """TACT's second stage, which knows only the first frame and so cannot drift."""
+    colour: Floats
+    """How well its colours match the first frame's, from 0 to 1."""
     confidence: Floats
     """Rough logits that this is the target. They steer the search."""
     distance: Floats
@@ -50,22 +52,22 @@ def examine(
     targets: Targets,
     views: Views,
     expected: Floats,
-    reach: Floats,
-    avoid: Floats,
+    prior: Floats,
+    is_ambiguous: Bools,
     refit: Ints = _NO_ROWS,
 ) -> Candidates:
-    """Look round the boxes `expected`, favouring places within `reach` target sizes of them.
+    """Look round the boxes `expected`, with a `prior` for each cell.
 
-    The place `avoid` is passed over, unless the target is expected there. The boxes in the rows
-    `refit` are also fitted afresh from the first frame alone, to undo any drift.
+    The boxes in the rows `refit` are also fitted from the first frame alone, to undo any drift.
     """
     count, crops = len(targets), views.crops
-    inputs = {"search": views.search, **targets.inputs("pyramid", "kernel")}
+    inputs: dict[str, Any] = {"search": views.search, **targets.inputs("pyramid", "kernel")}
     cells = dict(engine.run("window_locate", inputs, keep=(*_CELLS, "context")))
-    context, placed = cells.pop("context"), crops.to_canvas(join(expected, avoid))
-    unit = views.unit[:, None] / crops.scale
-    inputs = {**cells, "box": placed[:, :4], "avoid": placed[:, 4:], "unit": unit}
-    inputs["reach"] = reach[:, None]
+    context, box, usual = cells.pop("context"), crops.to_canvas(expected), targets["usual_colour"]
+    inputs = {"image": crops, "box": box, **targets.inputs("first_colours")}
+    inputs = {**cells, **engine.run("window_colours", inputs, keep=("colour",)), "box": box}
+    inputs |= {"unit": views.unit[:, None] / crops.scale, "prior": prior}
+    inputs["usual_colour"] = usual[:, None]
     peaks = engine.run("window_peak", inputs, ("places", "evidence"), ("moved", "proposed"))
     inputs = {"search": views.search, "context": context, **targets.inputs("target", "patch")}
     inputs["box"] = peaks["moved"]
@@ -82,15 +84,18 @@ def examine(
     points = crops.to_frame(join(boxes[:count], peaks["places"]))
     start = clamp(points[:, :2], 0, targets.size - 1)
     evidence, target_logit = peaks["evidence"].astype(float), logits[:count, 0]
-    # The filter's response and the first stage's logit, for the peak and for the distractor.
-    own, other = (11 * (evidence[:, :2] - 0.28) + 0.6 * evidence[:, 2:4]).T
+    # The filter's response, the first stage's logit and the colour, of the peak and the distractor.
+    response, logit, colour = evidence[:, :2], evidence[:, 2:4], evidence[:, 4:]
+    cost = clamp(_COLOUR_COST * (usual[:, None] - colour - _COLOUR_SLACK), 0, _MOST_COLOUR_COST)
+    own, other = (11 * (response - 0.28) + 0.6 * logit - cost * is_ambiguous[:, None]).T
     return Candidates(
         views,
         join(start, clamp(points[:, 2:4], start + 1, targets.size)),
-        response=evidence[:, 0],
+        response=response[:, 0],
+        colour=colour[:, 0],
         target_logit=target_logit,
         confidence=own + 0.7 * target_logit,
-        distance=evidence[:, 4],
+        distance=distance(points[:, 4:6], centre(expected)) / views.unit,
         peak=points[:, 4:6],
         distractor=points[:, 6:],
         distractor_confidence=other,

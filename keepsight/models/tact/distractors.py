@@ -3,8 +3,7 @@
 import numpy as np
 
 from keepsight.boxes import Floats
-from keepsight.models.tact.candidates import NOWHERE
-from keepsight.tracking.geometry import distance
+from keepsight.tracking.geometry import NOWHERE, distance
 from keepsight.tracking.targets import Numbers, Targets
 
 NUMBERS: Numbers = {"distractor": np.zeros(2), "distractor_confidence": 0.0}

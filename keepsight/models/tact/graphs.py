@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from keepsight.models.common import correlation, examples
+from keepsight.models.common.colours import colours
+from keepsight.models.common.sizes import HISTOGRAM
 from keepsight.models.common.spec import ExportSpec, Graph, Tensors
 from keepsight.models.tact import window
 from keepsight.models.tact.architecture import (
@@ -82,6 +84,7 @@ def spec(network: Tact) -> ExportSpec:
         "window_features": graph(features, on_window, low_precision=True),
         "window_enrol": graph(partial(initialize, WINDOW), on_window),
         "window_locate": graph(window.locate, on_window),
+        "window_colours": graph(colours, on_window),
         "window_peak": graph(window.peak, on_window),
         "window_fit": graph(window.fit, on_window),
         "window_learn": graph(window.learn, on_window),
@@ -113,6 +116,10 @@ def _examples(network: Tact, canvas: tuple[int, int]) -> Tensors:
         }
         kernel = window.learn(network, **learning)["next_kernel"]
         located = window.locate(network, maps["search"], known["pyramid"], kernel)
-        known |= {**learning, **located, "kernel": kernel, "avoid": box[:, :2].roll(1, 0)}
-        known |= {"unit": torch.tensor([50.0, 54]).repeat(rows, 1), "reach": torch.ones(rows, 1)}
+        known |= {**learning, **located, "kernel": kernel}
+        prior = torch.linspace(0.4, 1, located["response"].shape[1]).repeat(rows, 1)
+        known |= {"unit": torch.tensor([50.0, 54]).repeat(rows, 1), "prior": prior}
+        first_colours = colours(network, image, box, torch.zeros(rows, *HISTOGRAM))["histogram"]
+        known |= {"first_colours": first_colours, **colours(network, image, box, first_colours)}
+        known["usual_colour"] = torch.full((rows, 1), 0.85)
     return known

@@ -10,9 +10,9 @@ from keepsight.models.tact.network import Tact, cell_centres
 
 _FILTER_WEIGHT = 0.6
 """The online filter's say in which cell wins. TACT's first stage has the rest."""
-_FAR_WEIGHT = 0.4
-"""What a cell's similarity still counts for, however far it is from where the target was."""
-_PEAK_WITHIN, _AVOID_WITHIN, _DISTRACTOR_BEYOND = 0.45, 0.7, 0.8
+_COLOUR_GAIN = 4.0
+"""How fast a cell's chance falls as its colours match worse than the target's usually do."""
+_PEAK_WITHIN, _DISTRACTOR_BEYOND = 0.45, 0.8
 """In target sizes."""
 
 
@@ -42,21 +42,19 @@ def peak(
     cell_boxes: Tensor,
     response: Tensor,
     box: Tensor,
-    avoid: Tensor,
     unit: Tensor,
-    reach: Tensor,
+    prior: Tensor,
+    colour: Tensor,
+    usual_colour: Tensor,
 ) -> Tensors:
-    """The best cells near the expected `box`, but not at `avoid`; and the best one elsewhere.
+    """The best cells, given a `prior` for each; and the best one elsewhere.
 
-    `unit` [B, 2] is the target's size in pixels across and down, and `reach` [B, 1] is in those.
-    `places` are the middles of the two, and `evidence` their responses, their logits, and how far
-    the first is from `box`. There, `box` is `moved`, and the cells' own box is `proposed`.
+    `unit` [B, 2] is the target's size in pixels across and down. `places` are the middles of the
+    two, and `evidence` their responses, logits and colours. At the first, the expected `box` is
+    `moved`, and the cells' own box is `proposed`.
     """
     cells = torch.stack(cell_centres(response.unflatten(1, WINDOW_CELLS)), 1)
     numbers = torch.arange(len(cells), device=cells.device)
-
-    def distances(place: Tensor, to: Tensor = cells) -> Tensor:
-        return ((to - place[:, None]) / unit[:, None]).square().sum(2).sqrt()
 
     def best(values: Tensor) -> Tensor:
         return (values.argmax(1, keepdim=True) == numbers).to(values.dtype)
@@ -67,11 +65,9 @@ def peak(
 
     expected = (box[:, :2] + box[:, 2:]) / 2
     similarity = _FILTER_WEIGHT * response.relu() + (1 - _FILTER_WEIGHT) * cell_log_odds.sigmoid()
-    away = distances(expected)
-    nearness = _FAR_WEIGHT + (1 - _FAR_WEIGHT) * (-0.5 * (away / reach).square()).exp()
-    allowed = (distances(avoid) > _AVOID_WITHIN) | (distances(avoid, expected[:, None]) <= 1)
-    chosen = best(similarity * nearness * allowed)
-    from_peak = distances(mean(cells, chosen))
+    unlike = (usual_colour - colour).relu()
+    chosen = mean(cells, best(similarity * prior * (-_COLOUR_GAIN * unlike).exp()))
+    from_peak = ((cells - chosen[:, None]) / unit[:, None]).square().sum(2).sqrt()
     around, other = from_peak < _PEAK_WITHIN, best(similarity * (from_peak > _DISTRACTOR_BEYOND))
     votes = around * (similarity**3 + 1e-12)
     votes = votes / votes.sum(1, keepdim=True)
@@ -80,12 +76,12 @@ def peak(
     middle = (place + its_middle) / 2
     evidence = [
         each
-        for values in (response, cell_log_odds)
+        for values in (response, cell_log_odds, colour)
         for each in (values.masked_fill(~around, -1e4).amax(1), (values * other).sum(1))
     ]
     return {
         "places": torch.cat([place, mean(cells, other)], 1),
-        "evidence": torch.stack([*evidence, (away * chosen).sum(1)], 1),
+        "evidence": torch.stack(evidence, 1),
         "moved": box + (middle - expected).repeat(1, 2),
         "proposed": proposed + (middle - its_middle).repeat(1, 2),
     }
