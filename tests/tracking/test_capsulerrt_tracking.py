@@ -18,7 +18,10 @@ from keepsight import Client
 from keepsight.boxes import Box
 from keepsight.errors import InvalidInputError, WeightsError
 from keepsight.models.capsulerrt.area import search_areas, tile
+from keepsight.models.common.weights import read_tensors, write_weights
+from keepsight.models.loading import load_trackers
 from keepsight.models.registry import find_model
+from keepsight.settings import Settings
 from keepsight.tracking.base import Job
 from keepsight.tracking.geometry import around, centre, extent
 
@@ -144,6 +147,20 @@ def test_every_part_reaches_the_response():
         weight += 0.2 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
         assert (locate(**inputs)["response"] - usual).abs().max() > 1e-4, name
         weight.copy_(kept)
+
+
+@pytest.mark.usefixtures("vgg")
+def test_the_ablations_barest_row_is_served_by_the_same_graphs_and_search(sample_clip, tmp_path):
+    whole, (frames, truth) = find_model("capsulerrt"), sample_clip
+    tensors = {k: a for k, a in read_tensors(whole.weights).items() if not k.startswith("head.")}
+    manifest = whole.manifest.model_copy(update={"parts": "filter", "lost_below": 0.1})
+    write_weights(tmp_path / "filter", tensors, manifest)
+    settings = Settings(
+        model=("capsulerrt",), weights=tmp_path / "filter", runtime="cpu", cache_dir=tmp_path
+    )
+    tracker = load_trackers(settings)["capsulerrt"]
+    results = follow(tracker, start(tracker, frames[0], truth[0]), frames[1:6])
+    assert overlaps(results, truth[1:6]).min() > 0.7
 
 
 @pytest.mark.usefixtures("tact")
