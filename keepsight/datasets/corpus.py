@@ -29,7 +29,7 @@ class Thing:
     category: str
     """Things of one category serve as one another's distractors."""
     label: Path | tuple[float, float, float, float]
-    """A mask's file, or a box's corners as shares of the picture's width and height."""
+    """A mask's file, or a box's corners in normalized coordinates."""
 
 
 @dataclass(frozen=True)

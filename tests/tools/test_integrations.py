@@ -234,7 +234,8 @@ def run_example(words, server, folder):
 
 def test_the_node_example(keyed, tmp_path, program):
     example = ROOT / "examples/node"
-    if not (example / "node_modules").is_dir():
+    # An `npm ci` that reaches no registry can still leave empty folders.
+    if not (example / "node_modules/@grpc/grpc-js/package.json").is_file():
         pytest.skip("needs `npm ci` in examples/node, and so an npm registry")
     sessions = keyed.metric("sessions")
     printed = run_example([program("node"), example / "track.js"], keyed, tmp_path)

@@ -53,6 +53,7 @@ class CapsuleSearch(WindowMethod[Peaks]):
     def judge(self, targets: Targets, found: Peaks) -> None:
         targets["doubted"] = (targets["doubted"] + 1) * (found.height < self._above.stay)
         targets["frames"] = (targets["frames"] + 1) % WRAP
+        targets["velocity"] = 0  # It measures none, so one that came with a state must not last.
 
     def redetect(self, targets: Targets, found: Peaks) -> None:
         if not len(rows := (targets["doubted"] > _REDETECT_AFTER).nonzero()[0]):

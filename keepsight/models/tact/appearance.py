@@ -77,10 +77,11 @@ def look(engine: Engine, targets: Targets, corners: Floats, zoom: float = 1.0) -
 def initialize(engine: Engine, targets: Targets, views: Views) -> None:
     """Learn the targets from their first frames, given the windows round their `corners`."""
     corners = targets["corners"]
-    inputs = {"query": views.query, "search": views.search, "box": views.crops.to_canvas(corners)}
+    box = views.crops.to_canvas(corners)
+    inputs = {"query": views.query, "search": views.search, "box": box}
     first = engine.run("window_enrol", inputs, keep=("pyramid", "target", "patch"))
     targets["target"] = first["target"]
-    seen: Inputs = {"image": views.crops, "box": inputs["box"], **targets.inputs("first_colours")}
+    seen: Inputs = {"image": views.crops, "box": box, **targets.inputs("first_colours")}
     targets["first_colours"] = engine.run("window_colours", seen, keep=("histogram",))["histogram"]
     for name in ("pyramid", "patch"):
         targets[name] = targets[f"first_{name}"] = first[name]
