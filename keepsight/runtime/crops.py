@@ -1,7 +1,7 @@
 """Frames as an engine holds them, and the parts of them that graphs look at. Imports no torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import cv2
@@ -31,13 +31,15 @@ class Crops:
     """[N]: average the source's pixels instead, because it shrinks a lot."""
     canvas: tuple[int, int]
     """Height and width."""
+    resized: dict[tuple[int, ...], Any] = field(default_factory=dict)
+    """What `draw` has made, since several graphs may look at one window."""
 
     def __len__(self) -> int:
         return len(self.frame)
 
     def __getitem__(self, rows: slice | Ints) -> "Crops":
         parts = self.frame[rows], self.source[rows], self.target[rows], self.smooth[rows]
-        return Crops(self.pictures, *parts, self.canvas)
+        return Crops(self.pictures, *parts, self.canvas, self.resized)
 
     def __setitem__(self, rows: Ints, other: "Crops") -> None:
         self.source[rows], self.target[rows] = other.source, other.target
@@ -64,11 +66,13 @@ class Crops:
         ):
             if (size[1], size[0]) != self.canvas:
                 canvases[row] = 0
-            canvases[row, top : top + size[1], left : left + size[0]] = cv2.resize(
-                self.pictures[self.frame[row]].pixels[y : y + h, x : x + w],
-                size,
-                interpolation=cv2.INTER_AREA if self.smooth[row] else cv2.INTER_LINEAR,
-            )
+            if (key := (self.frame[row], self.smooth[row], x, y, w, h, *size)) not in self.resized:
+                self.resized[key] = cv2.resize(
+                    self.pictures[self.frame[row]].pixels[y : y + h, x : x + w],
+                    size,
+                    interpolation=cv2.INTER_AREA if self.smooth[row] else cv2.INTER_LINEAR,
+                )
+            canvases[row, top : top + size[1], left : left + size[0]] = self.resized[key]
         return canvases
 
 

@@ -21,7 +21,6 @@ NUMBERS: Numbers = {
     "hidden": 0.0,  # Frames in a row on which what it found was another's.
 }
 
-_TOGETHER_ABOVE = 0.5
 _SIMILAR_WITHIN = 2.0
 """A target cannot be mistaken for one that is over this many times as large or as small."""
 _CROWDED_AT = 0.3
@@ -47,7 +46,7 @@ def associate(targets: Targets) -> None:
     peers = np.where(is_other, peers, rows)
     own, theirs = corners[:, None], corners[peers]
     shared = shared_area(own, theirs) / np.minimum(area(own), area(theirs))
-    is_on = is_other & (shared > _TOGETHER_ABOVE)
+    is_on = is_other & (shared >= _CROWDED_AT)
     targets["together"] *= is_on.any(1)
     together, size = targets["together"] > 0, viewed_size(corners)
     competes = is_other & ~(is_on & (together[:, None] | together[peers]))
