@@ -90,9 +90,8 @@ class DeviceEngine(Engine):
         kept: dict[str, list[Slot]] = {name: [] for name in keep}
         for size, count, part in self._batches(inputs):
             kinds, numbers = self._describe(part)
-            if (
-                route := self._routes.get(key := (graph, size, read, keep, *kinds.items()))
-            ) is None:
+            key = graph, size, read, keep, *kinds.items()
+            if (route := self._routes.get(key)) is None:
                 route = self._routes[key] = Route(
                     self.gpu, self._programs[graph, size], kinds, read, keep, self._table_for
                 )

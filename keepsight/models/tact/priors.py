@@ -5,6 +5,7 @@ import numpy as np
 from keepsight.boxes import Bools, Floats
 from keepsight.models.tact.appearance import Views
 from keepsight.models.tact.architecture import CELL, WINDOW_CELLS
+from keepsight.models.tact.distractors import SAME_WITHIN
 from keepsight.tracking import association, motion
 from keepsight.tracking.geometry import NOWHERE, centre, distance
 from keepsight.tracking.targets import Targets
@@ -15,7 +16,7 @@ _MATCH_REACH = 0.5
 """The same reach, round a match that the search of the whole frame made."""
 _JITTER_REACH, _LEAST_REACH, _STEADY_WEIGHT = 3.0, 0.25, 0.5
 """A second, shorter reach, for a target whose motion has been predicted well."""
-_AVOID_WITHIN, _NEIGHBOURS_WITHIN = 0.7, 3.0
+_NEIGHBOURS_WITHIN = 3.0
 _CELLS = (np.arange(WINDOW_CELLS[0]) + 0.5)[None, :, None].repeat(2, 2) * CELL
 
 
@@ -63,4 +64,4 @@ def _bump(squares: Floats, reach: Floats, floor: float) -> Floats:
 
 def _is_allowed(views: Views, middle: Floats, avoid: Floats, squares: Floats) -> Bools:
     """The place `avoid` is passed over, unless the target is expected there."""
-    return (squares > _AVOID_WITHIN**2) | (distance(avoid, middle) <= views.unit)[:, None]
+    return (squares > SAME_WITHIN**2) | (distance(avoid, middle) <= views.unit)[:, None]
